@@ -1,0 +1,156 @@
+"""Reading a record: following the chain of segments, and joining them into one history."""
+
+import json
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearone.record import folder
+from nearone.record.errors import RecordError, damaged
+from nearone.record.segment import Columns, Segment, read_segment
+
+
+@dataclass(frozen=True)
+class _Span:
+    """What a segment recorded for the steps in (after, through]."""
+
+    segment: Segment
+    after: float
+    through: float
+
+    def holds(self, step: Any) -> Any:
+        return (self.after < step) & (step <= self.through)
+
+    def tables(self) -> list[Columns]:
+        tables = []
+        for table in self.segment.tables:
+            start, stop = np.searchsorted(table["step"], [self.after, self.through], "right")
+            if start < stop:
+                tables.append({name: column[start:stop] for name, column in table.items()})
+        return tables
+
+    def parse(self, texts: list[bytes]) -> list[dict[str, Any]]:
+        return [entry for entry in map(json.loads, texts) if self.holds(entry["step"])]
+
+
+class Run:
+    """A snapshot of a recorded run, from `load_run`.
+
+    Attributes:
+        path, name: its folder, and that folder's name.
+        info: what the latest writer said of the optimizer and the monitor.
+        lineage: that writer's identity.
+        steps: one array a column, one row a step; NaN where a column has no value.
+        logged: the columns of `steps` that the user logged.
+    """
+
+    def __init__(self, path: Path, spans: list[_Span], cut_off: list[_Span]) -> None:
+        self.path = path
+        self.name = path.name
+        self.info: dict[str, Any] = spans[-1].segment.header.info if spans else {}
+        self.lineage = spans[-1].segment.header.lineage if spans else ""
+        self.steps = _join([table for span in spans for table in span.tables()])
+        self.logged: list[str] = []
+        for name, values in _align_logs(spans, self.steps["step"]).items():
+            while name in self.steps:
+                name = f"logged/{name}"
+            self.steps[name] = values
+            self.logged.append(name)
+        self._spans = spans
+        self._cut_off = cut_off
+
+    @cached_property
+    def windows(self) -> list[dict[str, Any]]:
+        """Each window's results, in order."""
+        latest = {
+            window["first_step"]: window
+            for span in self._spans
+            for window in span.parse(span.segment.windows)
+        }
+        return [latest[first_step] for first_step in sorted(latest)]
+
+    @cached_property
+    def events(self) -> list[dict[str, Any]]:
+        return [event for span in self._spans for event in span.parse(span.segment.events)]
+
+    @cached_property
+    def superseded(self) -> list["Run"]:
+        """What resuming from an earlier checkpoint left out of this history, one Run a writer."""
+        parts = [Run(self.path, [span], []) for span in self._cut_off]
+        return [part for part in parts if len(part.steps["step"]) or part.windows or part.events]
+
+    def __repr__(self) -> str:
+        return f"<Run {self.name!r}: {len(self.steps['step'])} steps>"
+
+
+def load_run(path: folder.StrPath, *, lineage: str | None = None) -> Run:
+    """Read the run in a folder, even while it is being written.
+
+    The history is that of the latest writer, or of the one with this `lineage`.
+    """
+    run_folder = Path(path).resolve()
+    if not (run_folder / folder.MANIFEST).is_file():
+        raise FileNotFoundError(
+            f"{path} holds no run: it has no {folder.MANIFEST}. Give the folder a Monitor wrote."
+        )
+    run_id = folder.read_run_id(run_folder)
+    segments = {
+        segment.header.lineage: segment
+        for segment in map(read_segment, folder.numbered(run_folder, folder.SEGMENTS))
+    }
+    if any(segment.header.run_id != run_id for segment in segments.values()):
+        raise damaged(run_folder / folder.MANIFEST, "its run_id is not that of its segments")
+    if lineage is None:
+        lineage = next(reversed(segments), None)
+    elif lineage not in segments:
+        raise RecordError(f"{path} has no lineage {lineage!r}. It has {', '.join(segments)}.")
+
+    history: list[_Span] = []
+    through = math.inf
+    while lineage in segments:
+        segment = segments[lineage]
+        history.insert(0, _Span(segment, -math.inf, through))
+        through = min(through, segment.header.after_step)
+        lineage = segment.header.parent
+    kept = {span.segment.header.lineage: span.through for span in history}
+    cut_off = [_Span(each, kept.get(name, -math.inf), math.inf) for name, each in segments.items()]
+    return Run(run_folder, history, cut_off)
+
+
+def _join(tables: list[Columns]) -> Columns:
+    """Stack tables whose columns may differ, in order of step."""
+    columns: Columns = {"step": np.empty(0)}
+    if len(tables) == 1:  # the usual case needs no copy
+        columns |= tables[0]
+    else:
+        for name in dict.fromkeys(name for table in tables for name in table):
+            columns[name] = np.concatenate(
+                [t[name] if name in t else np.full(len(t["step"]), np.nan) for t in tables]
+            )
+    steps = columns["step"] = columns["step"].astype(np.int64)
+    if (steps[1:] < steps[:-1]).any():  # a writer went back to an earlier set of columns
+        order = np.argsort(steps, kind="stable")
+        columns = {name: column[order] for name, column in columns.items()}
+    return columns
+
+
+def _align_logs(spans: list[_Span], steps: NDArray[np.int64]) -> Columns:
+    """One column a logged name. A value whose step has no row (yet) is left out."""
+    columns: Columns = {}
+    if not len(steps):
+        return columns
+    for span in spans:
+        indices, logged_steps, values = span.segment.logs
+        rows = np.searchsorted(steps, logged_steps.astype(np.int64)).clip(max=len(steps) - 1)
+        usable = (steps[rows] == logged_steps) & span.holds(logged_steps)
+        for index, name in enumerate(span.segment.log_names):
+            chosen = np.flatnonzero(usable & (indices == index))
+            if len(chosen):
+                column = columns.setdefault(name, np.full(len(steps), np.nan))
+                column[rows[chosen]] = values[chosen]  # of repeated rows, the last one stays
+    return columns
