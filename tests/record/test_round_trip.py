@@ -111,7 +111,7 @@ def test_the_record_needs_neither_torch_nor_a_plotting_library():
     program = """
 import importlib.util, sys
 sys.modules["nearone"] = importlib.util.module_from_spec(importlib.util.find_spec("nearone"))
-import nearone.record
+import nearone.record, nearone.report
 assert not {"torch", "plotly", "pandas", "jinja2"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)

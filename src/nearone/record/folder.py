@@ -6,6 +6,7 @@ import re
 import sqlite3
 import tempfile
 import warnings
+from fnmatch import fnmatch
 from pathlib import Path
 
 from nearone.record.errors import RecordError, damaged
@@ -111,3 +112,13 @@ def write_durably(file: Path, data: bytes) -> None:
         stream.write(data)
         stream.flush()
         os.fsync(stream.fileno())
+
+
+def belongs_to_record(path: StrPath) -> bool:
+    """Whether writing to `path` could harm some run's own files, present or to come."""
+    place = Path(path).resolve()
+    own_names = (MANIFEST, LOCK, PARTIAL_MANIFEST, PARTIAL_SEGMENT, SEGMENTS.replace("*", "[0-9]*"))
+    return any(
+        holds_run(entry.parent) and any(fnmatch(entry.name.lower(), name) for name in own_names)
+        for entry in (place, *place.parents)
+    )

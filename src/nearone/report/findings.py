@@ -1,0 +1,146 @@
+"""A few plain sentences on how a run is doing. The terminal and the page show the same ones."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+
+from nearone.record import Run
+from nearone.report.bounds import latest_bounds
+from nearone.report.layers import EXPLOSION_FACTOR, exploding
+from nearone.report.text import counted, listed, number, step_range
+
+_PHASES = {
+    "descending": "Still descending over {steps}",
+    "noise": "Held up by noise over {steps}: the weights rattle more than they advance",
+    "flat": "Neither clear descent nor clear noise over {steps}, which does not show a minimum",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    text: str
+    alarming: bool = False
+
+
+def describe(run: Run) -> str:
+    """One line on what was trained, and for how long."""
+    info, steps = run.info, run.steps["step"]
+    parts = [str(info.get("optimizer", "Unknown optimizer"))]
+    if "weights" in info:
+        parts.append(counted(info["weights"], "weight"))
+    if len(steps):
+        parts.append(step_range(steps[0], steps[-1]))
+    if "time" in run.steps and math.isfinite(seconds := run.steps["time"][-1]):
+        parts.append(f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=int(seconds))))
+    if "level" in info:
+        parts.append(f"{info['level']} level")
+    return ", ".join(parts)
+
+
+def findings(run: Run) -> list[Finding]:
+    """What needs attention first, then the rest."""
+    if not len(run.steps["step"]):
+        return [*_events(run), Finding("No step has been recorded yet.")]
+    found = [*_events(run), *_gaps(run), *_loss(run)]
+    if run.windows:
+        # A short last window says little, so judge by the last whole one where there is one.
+        window = next((w for w in reversed(run.windows) if w["whole"]), run.windows[-1])
+        found += [*_phase(run, window), *_layers(run, window), *_tightest_bound(run)]
+    else:
+        found.append(Finding("No window has ended yet, so it is too early to judge the descent."))
+    return sorted(found, key=lambda finding: not finding.alarming)
+
+
+def _events(run: Run) -> Iterator[Finding]:
+    non_finite = [event for event in run.events if event["kind"] == "non-finite gradient"]
+    if non_finite:
+        first = non_finite[0]
+        where = "" if first.get("tensor") is None else f", in {first['tensor']}"
+        yield Finding(f"The first non-finite gradient came at step {first['step']:,}{where}.", True)
+    skipped = [event["step"] for event in run.events if event["kind"] == "skipped step"]
+    if skipped:
+        yield Finding(f"{counted(len(skipped), 'step')} skipped, first at step {skipped[0]:,}.")
+
+
+def _gaps(run: Run) -> Iterator[Finding]:
+    steps = run.steps["step"]
+    if missing := int(steps[-1] - steps[0]) + 1 - len(steps):
+        yield Finding(f"The record lacks {counted(missing, 'step')} within its range.")
+
+
+def _loss(run: Run) -> Iterator[Finding]:
+    if "loss" not in run.logged:
+        return
+    loss, steps = run.steps["loss"], run.steps["step"]
+    if np.isinf(loss).any():
+        yield Finding(f"The loss was first infinite at step {steps[np.isinf(loss)][0]:,}.", True)
+    loss, steps = loss[np.isfinite(loss)], steps[np.isfinite(loss)]
+    if not len(loss):
+        yield Finding("No logged loss is finite.", True)
+    elif len(loss) == 1:
+        yield Finding(f"The loss was {number(loss[0])} at step {steps[0]:,}.")
+    else:
+        tail = min(max(len(loss) // 20, 1), 500)
+        mean = "a mean of " if tail > 1 else ""
+        yield Finding(
+            f"The loss went from {number(loss[0])} at step {steps[0]:,} to {mean}"
+            f"{number((loss[-tail:] / tail).sum())} {'over' if tail > 1 else 'at'} "
+            f"{step_range(steps[-tail], steps[-1])}."
+        )
+
+
+def _phase(run: Run, window: dict[str, Any]) -> Iterator[Finding]:
+    if run.windows[-1]["phase"] == "non-finite":
+        window = run.windows[-1]
+    steps = step_range(window["first_step"], window["step"])
+    if window["phase"] == "non-finite":
+        yield Finding(f"The measures are not finite over {steps}.", True)
+        return
+    basis = "an estimate" if window["whole"] else "a rough estimate, from an unfinished window"
+    yield Finding(f"{_PHASES[window['phase']].format(steps=steps)} ({basis}).")
+    if window["cooldown_gain"] is None:
+        status = window["cooldown_status"].rstrip(".")
+        yield Finding(f"What decaying the rate would gain is not known: {status}.")
+    else:
+        yield Finding(
+            f"Decaying the rate to zero from step {window['step']:,} would lower the loss by about "
+            f"{number(window['cooldown_gain'])} (an estimate)."
+        )
+
+
+def _layers(run: Run, window: dict[str, Any]) -> Iterator[Finding]:
+    if names := exploding(run):
+        yield Finding(
+            f"Exploding: {listed(names)} (weights or gradient non-finite, or over "
+            f"{EXPLOSION_FACTOR} times their earlier median).",
+            True,
+        )
+    if not (layers := window.get("layers")):
+        return
+    steps = step_range(window["first_step"], window["step"])
+    gradients = dict(zip(layers["name"], layers["gradient_norm"], strict=True))
+    if dead := [name for name, norm in gradients.items() if norm == 0]:
+        yield Finding(f"Dead: {listed(dead)} (a gradient of exactly zero over {steps}).", True)
+    # NaN means "no gradient" only in a window where no gradient was itself NaN.
+    idle = [name for name, norm in gradients.items() if math.isnan(norm)]
+    if idle and window["phase"] != "non-finite":
+        yield Finding(f"Frozen or unused: {listed(idle)} (no gradient over {steps}).")
+
+
+def _tightest_bound(run: Run) -> Iterator[Finding]:
+    bounds = latest_bounds(run)
+    usable = [bound for bound in bounds if bound.is_finite and math.isfinite(bound.measured)]
+    if usable:
+        best = min(usable, key=lambda bound: (bound.measure, bound.value - bound.measured))
+        relation = "against" if best.ratio is None else f"{number(best.ratio)} times"
+        term = f"; its dominant term is {best.dominant}" if best.dominant else ""
+        yield Finding(
+            f'The tightest bound on the {best.measure} measure is "{best.name}": '
+            f"{number(best.value)}, {relation} the measured {number(best.measured)}{term}."
+        )
+    elif bounds:
+        yield Finding("No bound has a finite value on this run.")

@@ -1,0 +1,106 @@
+"""What the report says in words."""
+
+import math
+
+import pytest
+
+from nearone.report import summary
+
+
+def said(*runs):
+    return " ".join(summary(runs).split())
+
+
+def test_a_healthy_run_gets_its_phase_gain_and_tightest_bound(make_run):
+    text = said(make_run())
+    assert text.startswith("run: AdamW, 12,345 weights, steps 1 to 1,000, 10.0 s, full level")
+    assert "Held up by noise over steps 901 to 1,000" in text
+    assert "lower the loss by about 0.025 (an estimate)" in text
+    assert 'gradient measure is "sharp": 0.75, 1.5 times the measured 0.5' in text
+    assert "dominant term is sharp major" in text
+    assert "!" not in text
+
+
+def test_the_last_whole_window_is_judged_and_a_missing_gain_explained(make_run):
+    text = said(make_run(steps=150, level="basic", window=70))
+    assert "over steps 71 to 140" in text
+    assert "bound" not in text
+
+    def descend(logs, windows):
+        del windows[3:]
+
+    text = said(make_run("early", edit=descend))
+    assert "Still descending over steps 201 to 300" in text
+    assert "not known: the run is still descending." in text
+
+
+def test_dead_frozen_and_exploding_layers_are_named(make_run):
+    def spoil(logs, windows):
+        windows[-1]["layers"]["gradient_norm"][:3] = 0.0, math.nan, 1e4
+
+    text = said(make_run(edit=spoil))
+    assert "! Dead: embedding.weight (" in text
+    assert "- Frozen or unused: block.attention.weight (" in text
+    assert "! Exploding: block.mlp.weight (" in text
+
+
+def test_a_run_that_blows_up_in_an_unfinished_window_says_so_first(make_run):
+    def blow_up(logs, windows):
+        logs["loss"][1][1004:] = math.inf
+        windows[-1]["phase"] = "non-finite"
+        windows[-1]["layers"]["weight_norm"] = [math.nan] * 4
+
+    events = [{"step": 1005, "kind": "non-finite gradient", "tensor": "head.weight"}]
+    run = make_run(steps=1010, events=events, edit=blow_up)
+    assert (
+        "! The first non-finite gradient came at step 1,005, in head" in summary(run).split("\n")[1]
+    )
+    assert "loss was first infinite at step 1,005" in said(run)
+    assert "not finite over steps 1,001 to 1,010" in said(run)
+    assert "block.mlp.weight and 1 more" in said(run)
+    assert "Decaying" not in said(run)
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [({"measured": -2.0}, "0.75, against the measured -2"), ({"value": None}, "No bound has")],
+)
+def test_bounds_without_a_ratio(make_run, change, expected):
+    def edit(logs, windows):
+        for bound in windows[-1]["run"]["bounds"]:
+            bound.update(change)
+
+    assert expected in said(make_run(edit=edit))
+
+
+@pytest.mark.parametrize(
+    ("steps", "values", "expected"),
+    [
+        ([10, 500], [-1.0, -3.0], "from -1 at step 10 to -3 at step 500"),
+        ([7], [2.0], "The loss was 2 at step 7"),
+        ([7], [math.nan], "No logged loss is finite"),
+    ],
+)
+def test_sparse_negative_and_non_finite_losses(make_run, steps, values, expected):
+    assert expected in said(make_run(edit=lambda logs, _: logs.update(loss=(steps, values))))
+
+
+def test_runs_too_short_to_judge(make_run):
+    assert "No step has been recorded" in said(make_run("empty", steps=0))
+    assert "unfinished window" in said(make_run("one", steps=1))
+    assert "too early" in said(make_run("live", edit=lambda _, windows: windows.clear()))
+    with pytest.raises(ValueError, match="at least one run"):
+        summary([])
+
+
+def test_equal_folder_names_are_told_apart(make_run):
+    first, second = make_run("a/run", steps=1), make_run("b/run", steps=1)
+    paragraphs = summary([first, second, first]).split("\n\n")
+    assert [text.split(":")[0] for text in paragraphs] == ["a/run", "b/run", "a/run (3)"]
+
+
+def test_names_cannot_steer_the_terminal(make_run):
+    events = [{"step": 1, "kind": "non-finite gradient", "tensor": "\x1b[2J\r\x9b\u202eβ"}]
+    text = summary(make_run(steps=1, events=events))
+    assert r"\x1b[2J\r\x9b\u202eβ" in text
+    assert text.replace("\n", "").isprintable()
