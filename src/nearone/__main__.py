@@ -1,0 +1,3 @@
+from nearone.cli import main
+
+raise SystemExit(main())

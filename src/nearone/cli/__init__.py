@@ -1,0 +1,34 @@
+"""The `nearone` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module, metadata
+
+COMMANDS = {
+    "demo": "train a small transformer, beside torch's AdamW",
+    "report": "summarise recorded runs, and draw them in one HTML file",
+    "bound": "evaluate a bound of the paper",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="nearone", description="A better Adam for PyTorch.")
+    parser.add_argument("--version", action="version", version=metadata.version("nearone"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, purpose in COMMANDS.items():
+        command = commands.add_parser(name, help=purpose, description=purpose)
+        if words[:1] == [name]:  # the others' imports take seconds
+            module = import_module(f"nearone.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    arguments = parser.parse_args(words)
+    try:
+        return int(arguments.run(arguments))
+    except (ValueError, OSError) as error:
+        print(f"nearone: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("nearone: interrupted", file=sys.stderr)
+        return 130

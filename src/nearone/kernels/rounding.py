@@ -1,0 +1,50 @@
+"""Stochastic rounding to 16 bits, so that on average no small update is lost.
+
+The noise is a hash of the step, the tensor and the element. It needs no state, leaves torch's
+generator alone, and is the same on every thread and every rank.
+"""
+
+import torch
+
+from nearone.arrays import Array, Namespace
+from nearone.kernels.program import Site
+
+_DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
+_SIGN_BIT = -(2**31)
+_SMALLEST_NORMAL_FLOAT16 = 2.0**-14
+
+
+def _scramble(x: Array) -> Array:
+    """A bijection of the 32-bit integers in which each input bit reaches every output bit."""
+    for multiplier in (0x21F0AAAD, 0x735A2D97):
+        x = (x ^ ((x >> 15) & 0x1FFFF)) * multiplier
+    return x ^ ((x >> 15) & 0x1FFFF)
+
+
+def noise(xp: Namespace, site: Site, tick: Array, stream: int) -> Array:
+    """Integers whose upper bits are uniform, and independent between any two elements.
+
+    This is multiply-add hashing with a new pair of constants for each step, tensor and stream.
+    The pair does not depend on the element, so an element costs one multiplication.
+    """
+    offset = _scramble(_scramble(site.tensor * 16 + (stream + 1)) + xp.integer(tick))
+    return site.element * _scramble(offset ^ 0x5BD1E995) + offset
+
+
+def round_stochastically(xp: Namespace, x: Array, dtype: torch.dtype, noise: Array) -> Array:
+    """One of the two values of `dtype` next to `x`, chosen so that the mean is `x`."""
+    dropped = _DROPPED_BITS[dtype]
+    dither = (noise >> (32 - dropped)) & (2**dropped - 1)
+
+    def truncated(value: Array) -> Array:
+        return xp.from_bits((xp.to_bits(value) + dither) & -(2**dropped))
+
+    if dtype == torch.bfloat16:
+        rounded = truncated(x)
+    else:
+        # float16's subnormals are spaced like its first normal binade, so they are rounded there.
+        lift = xp.where(abs(x) < _SMALLEST_NORMAL_FLOAT16, _SMALLEST_NORMAL_FLOAT16, 0.0)
+        magnitude = truncated(abs(x) + lift) - lift
+        rounded = xp.from_bits(xp.to_bits(magnitude) | (xp.to_bits(x) & _SIGN_BIT))
+    # The dither could carry a NaN's payload into its sign bit, and leave a number.
+    return xp.stand_in(xp.where(x == x, rounded, x), x)

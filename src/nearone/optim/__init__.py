@@ -1,0 +1,1 @@
+"""The public optimizers, each a thin preset over one shared step."""

@@ -1,0 +1,99 @@
+"""Check a parameter group's settings, before any tensor changes."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, get_args
+
+import torch
+
+from nearone.schedules import Correction
+
+KEYWORD_DEFAULTS: Mapping[str, Any] = {
+    "lr_power": None,
+    "beta1_power": None,
+    "beta2_power": None,
+    "monotone": False,
+    "bias_correction": "power",
+    "state_dtype": None,
+    "max_grad_norm": None,
+}
+"""Our additions to torch's settings. One left at its default is not written into the groups, so
+that they are exactly torch's, as `torch.distributed.checkpoint` requires."""
+
+_Range = tuple[str, Callable[[float], bool]]
+_NOT_NEGATIVE: _Range = ("finite and at least 0", lambda x: 0 <= x < math.inf)
+_POSITIVE: _Range = ("finite and above 0", lambda x: 0 < x < math.inf)
+_BETA: _Range = ("at least 0 and below 1", lambda x: 0 <= x < 1)
+_RANGES: Mapping[str, _Range] = {
+    **dict.fromkeys(["lr", "eps", "weight_decay", "momentum", "lr_decay"], _NOT_NEGATIVE),
+    **dict.fromkeys(["lr_power", "initial_accumulator_value", "r", "s"], _NOT_NEGATIVE),
+    **dict.fromkeys(["beta1_power", "beta2_power"], _POSITIVE),
+    **dict.fromkeys(["betas[0]", "betas[1]", "beta1"], _BETA),
+    "alpha": ("from 0 to 1", lambda x: 0 <= x <= 1),
+    "theta": ("above 0 and at most 1", lambda x: 0 < x <= 1),
+    "partial": ("above 0 and at most 0.5", lambda x: 0 < x <= 0.5),
+    "dampening": ("finite", math.isfinite),
+    "max_grad_norm": ("above 0", lambda x: x > 0),
+}
+_STATE_DTYPES = ("bfloat16", "float32", "float64")
+
+
+def number(name: str, value: Any, *, tracked: bool = False) -> Any:
+    """The setting as a float in its range.
+
+    A tensor stays one if autograd is to follow it, or if it is on another device. There it goes
+    unchecked, since reading it would make the host wait.
+    """
+    if isinstance(value, torch.Tensor):
+        if value.numel() != 1:
+            raise ValueError(f"A tensor {name} must have 1 element, got {value.numel()}.")
+        if not value.is_cpu:
+            return value.reshape(())
+        checked = number(name, value.item())
+        return value.reshape(()).double() if tracked and value.requires_grad else checked
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, got {value!r}.")
+    description, holds = _RANGES[name]
+    if not holds(float(value)):
+        raise ValueError(f"Invalid {name}: it must be {description}, got {value}.")
+    return float(value)
+
+
+def dtype_name(state_dtype: torch.dtype | str) -> str:
+    """The groups keep a dtype by name, as plain data."""
+    name = str(state_dtype).removeprefix("torch.")
+    if name not in _STATE_DTYPES:
+        why = ", in which squared gradients underflow" if name == "float16" else ""
+        raise ValueError(
+            f"state_dtype must be None or one of torch.{', torch.'.join(_STATE_DTYPES)}, "
+            f"got {name}{why}."
+        )
+    return name
+
+
+def checked(group: Mapping[str, Any], names: Mapping[str, Any]) -> dict[str, Any]:
+    """The group's values for `names` and our keywords, each in its range."""
+    values = {name: group.get(name, default) for name, default in KEYWORD_DEFAULTS.items()}
+    values |= {name: group[name] for name in names.keys() - values.keys()}
+    tracked = bool(values.get("differentiable"))
+    for name in values.keys() & _RANGES.keys():
+        if values[name] is not None or name not in KEYWORD_DEFAULTS:
+            values[name] = number(name, values[name], tracked=tracked)
+    if "betas" in values:
+        betas = values["betas"]
+        if not hasattr(betas, "__len__") or len(betas) != 2:
+            raise ValueError(f"betas must be a pair such as (0.9, 0.999), got {betas!r}.")
+        values["betas"] = [number(f"betas[{i}]", betas[i], tracked=tracked) for i in range(2)]
+    if values["bias_correction"] not in get_args(Correction):
+        raise ValueError(
+            f"bias_correction must be one of {', '.join(map(repr, get_args(Correction)))}, "
+            f"got {values['bias_correction']!r}."
+        )
+    if values["state_dtype"] is not None:
+        values["state_dtype"] = getattr(torch, dtype_name(values["state_dtype"]))
+    return values
+
+
+def in_use(setting: Any) -> bool:
+    """Whether a number's term is needed. A tensor may be unreadable, or need its derivative."""
+    return isinstance(setting, torch.Tensor) or bool(setting)

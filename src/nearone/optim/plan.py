@@ -1,0 +1,192 @@
+"""Decide which back end steps each parameter, and notice when that no longer holds.
+
+Checking tensors in Python costs more than stepping a small model. So they are checked in full once,
+and each later step only confirms that nothing has changed.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
+from operator import attrgetter, is_
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from nearone.kernels import layout
+from nearone.kernels.program import GRADIENT, Task
+from nearone.optim import shards
+from nearone.optim import state as states
+from nearone.optim.entries import Entry, check_entry, entries_of
+from nearone.optim.fused import FusedSet, can_fuse, picker
+from nearone.optim.groups import Group, GroupTable, Reading
+from nearone.optim.programs import WEIGHTS, Statistics, StepProgram
+
+Gradients = Sequence[Tensor | None]
+States = defaultdict[Tensor, states.State]
+Results = list[tuple[Sequence[int], Any]]
+"""For each back end, the positions of its parameters and a row of results for each."""
+
+
+class Observer(Protocol):
+    """A monitor, as the step sees it."""
+
+    @property
+    def statistics(self) -> Statistics: ...
+
+    def planned(self, entries: Sequence[Entry], groups: GroupTable) -> None:
+        """Called with all the parameters when they may have changed, before any tensor does."""
+
+    def vectors(self, entry: Entry) -> Mapping[str, Tensor]:
+        """The observer's own vectors for a parameter, laid out like it."""
+
+    def stepped(self, results: Results, gradients: Gradients) -> None:
+        """The rows are overwritten by the next step."""
+
+    def skipped(self, gradients: Gradients) -> None: ...
+
+
+class Work(NamedTuple):
+    """What one step has to do, with everything checked."""
+
+    gradients: Gradients
+    fused: list[tuple[FusedSet, list[int]]]
+    eager: list[tuple[Task, Tensor]]
+    fresh: Sequence[Tensor] = ()
+    """The parameters whose state was created for this step."""
+
+
+def _members(groups: Sequence[Group], state: States) -> list[Any]:
+    members: list[Any] = list(state)
+    for group in groups:
+        members.append(group)
+        members += group["params"]
+    return members
+
+
+class Plan:
+    """One arrangement of an optimizer's tensors. Call `start` once, then `confirm` at each step."""
+
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        read: Callable[[Group], Reading],
+        observer: Observer | None,
+        *,
+        takes_sparse: bool,
+    ) -> None:
+        self.groups = GroupTable(groups, read)
+        self.entries = list(entries_of(groups))
+        self.parameters = [entry.parameter for entry in self.entries]
+        self._methods = [reading.method for reading in self.groups.readings]
+        self._observer, self._takes_sparse = observer, takes_sparse
+        self._sharded = any(map(shards.is_distributed, self.parameters))
+        self._gradient_of = shards.local_gradient if self._sharded else attrgetter("grad")
+
+    def start(self, groups: Sequence[Group], state: States) -> Work:
+        """Check everything, and only then create the state that is missing."""
+        gradients = list(map(self._gradient_of, self.parameters))
+        ready = [entry for entry in self.entries if self._is_ready(entry, state)]
+        if self._observer:
+            self._observer.planned(self.entries, self.groups)
+        fresh = [entry.parameter for entry in ready if entry.parameter not in state]
+        tasks = [self._task(entry, state, gradients[entry.position]) for entry in ready]
+        dormant = set(range(len(self.entries))) - {entry.position for entry in ready}
+        self._pick_dormant = picker(sorted(dormant)) if dormant else None
+
+        # Tensors that share memory are stepped one after another, as torch does.
+        shared = layout.overlapping([task.vectors.values() for task in tasks])
+        self._in_order = {tasks[index].position for index in shared}
+        by_device: dict[torch.device, list[Task]] = defaultdict(list)
+        unfused: list[Task] = []
+        for task in tasks:
+            fuses = self._fuses(task, gradients[task.position])
+            (by_device[task.vectors[WEIGHTS].device] if fuses else unfused).append(task)
+        self._eager = [self.entries[task.position] for task in unfused]
+
+        self._members = _members(groups, state)
+        held = self._held(state)
+        self._held_count = len(held)
+        self._fused = [FusedSet(part, held, gradients, self.groups) for part in by_device.values()]
+        return Work(
+            gradients,
+            [(fused, fused.first_addresses(gradients)) for fused in self._fused],
+            [(task, g) for task in unfused if (g := gradients[task.position]) is not None],
+            fresh,
+        )
+
+    def confirm(
+        self, groups: Sequence[Group], state: States, read: Callable[[Group], Reading]
+    ) -> Work | None:
+        """This step's work, or None if a new plan is needed."""
+        members = _members(groups, state)
+        if len(members) != len(self._members) or not all(map(is_, members, self._members)):
+            return None
+        held = self._held(state)
+        if len(held) != self._held_count or not self.groups.refresh(groups, read):
+            return None
+        gradients = list(map(self._gradient_of, self.parameters))
+        if self._pick_dormant and any(g is not None for g in self._pick_dormant(gradients)):
+            return None
+        work = Work(gradients, [], [])
+        for fused in self._fused:
+            addresses = fused.gradient_addresses(held, gradients)
+            if addresses is None:
+                return None
+            work.fused.append((fused, addresses))
+        for entry in self._eager:
+            if (gradient := gradients[entry.position]) is None:
+                continue
+            self._check(entry, state)
+            if not self._has_state(entry, state):
+                return None
+            task = self._task(entry, state, gradient)
+            if self._fuses(task, gradient):
+                return None
+            work.eager.append((task, gradient))
+        return work
+
+    def _held(self, state: States) -> list[Any]:
+        held = [*self.parameters, *chain.from_iterable(map(dict.values, state.values()))]
+        return list(map(shards.local, held)) if self._sharded else held
+
+    def _check(self, entry: Entry, state: States) -> None:
+        check_entry(entry, takes_sparse=self._takes_sparse)
+        method = self._methods[entry.group]
+        states.check(state.get(entry.parameter, {}), entry.parameter, method, entry.name)
+
+    def _has_state(self, entry: Entry, state: States) -> bool:
+        method = self._methods[entry.group]
+        return states.is_complete(state.get(entry.parameter, {}), entry.parameter, method)
+
+    def _is_ready(self, entry: Entry, state: States) -> bool:
+        """Parameters that only lack a gradient for now are planned too, ready for its return."""
+        has_gradient = entry.parameter.grad is not None
+        if not (has_gradient or (entry.parameter.requires_grad and self._has_state(entry, state))):
+            return False
+        try:
+            self._check(entry, state)
+        except (RuntimeError, TypeError, ValueError):
+            if has_gradient:
+                raise
+            return False
+        return True
+
+    def _task(self, entry: Entry, state: States, gradient: Tensor | None) -> Task:
+        parameter, method = entry.parameter, self._methods[entry.group]
+        own = state.get(parameter, {})
+        counters = states.complete(own, parameter, method, self.groups.settings(entry.group))
+        if own:
+            state[parameter] = own
+        vectors = {WEIGHTS: parameter, **{key: own[key] for key in method.rule.initial_state()}}
+        vectors = {key: shards.local(vector) for key, vector in vectors.items()}
+        if self._observer:
+            vectors |= self._observer.vectors(entry)
+        typed = {GRADIENT: parameter if gradient is None else gradient, **vectors}
+        dtypes = tuple((key, tensor.dtype.to_real()) for key, tensor in typed.items())
+        program = StepProgram(method, dtypes, self._observer.statistics if self._observer else None)
+        return Task(program, vectors, counters, entry.group, entry.position)
+
+    def _fuses(self, task: Task, gradient: Tensor | None) -> bool:
+        tracked = self._methods[task.group].tracked
+        return not tracked and task.position not in self._in_order and can_fuse(task, gradient)

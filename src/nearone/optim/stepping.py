@@ -1,0 +1,31 @@
+"""Carry out the work of one step."""
+
+from torch.autograd.graph import increment_version
+
+from nearone.kernels import eager
+from nearone.kernels.program import Task
+from nearone.optim.plan import Plan, Results, Work
+
+
+def run(plan: Plan, work: Work) -> Results:
+    results: Results = []
+    for fused, addresses in work.fused:
+        # Autograd must learn of a write through an address, to refuse a backward on stale weights.
+        written = fused.pick(plan.parameters)
+        if 0 in addresses:
+            written = [p for p, address in zip(written, addresses, strict=True) if address]
+        increment_version(written)
+        results.append((fused.positions, fused.step.run(addresses)))
+    for task, gradient in work.eager:
+        method = plan.groups.readings[task.group].method
+        settings = plan.groups.settings(task.group)
+        if gradient.is_sparse and not _can_skip_zeros(plan, task):
+            gradient = gradient.to_dense()
+        row = eager.run(task, gradient, settings, tracked=method.tracked)
+        results.append(((task.position,), row))
+    return results
+
+
+def _can_skip_zeros(plan: Plan, task: Task) -> bool:
+    method = plan.groups.readings[task.group].method
+    return method.rule.ignores_zeros() and method.decay == "none" and not task.program.totals

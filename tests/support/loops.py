@@ -1,0 +1,70 @@
+"""The update rules as plain float64 loops, written from their papers and sharing no product code."""
+
+import torch
+
+
+class Loop(torch.optim.Optimizer):
+    """Runs `rule(theta, g, state, t, **group)`, which returns the step to subtract."""
+
+    def __init__(self, params, rule, **defaults):
+        super().__init__(params, {"weight_decay": 0, "decoupled_weight_decay": False, **defaults})
+        self.rule = rule
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for p in (p for p in group["params"] if p.grad is not None):
+                theta, g = (real(x.resolve_conj()) for x in (p, p.grad))
+                g = -g if group.get("maximize") else g
+                state = self.state[p]
+                t = state["t"] = state.get("t", 0) + 1
+                alpha = group["lr"] / max(t - 1, 1) ** group.get("lr_power", 0)
+                alpha /= t ** group.get("s", 0)
+                if group["decoupled_weight_decay"]:
+                    theta *= 1 - alpha * group["weight_decay"]
+                else:
+                    g = g + group["weight_decay"] * theta
+                theta -= alpha * self.rule(g, state, t, **group)
+
+
+def real(x):
+    return torch.view_as_real(x) if x.is_complex() else x
+
+
+def divide(m, h):
+    return torch.where(h == 0, 0.0, m / h)
+
+
+def algorithm_1(
+    g,
+    state,
+    t,
+    *,
+    betas=(0.9, 0.999),
+    eps=1e-8,
+    beta1_power=None,
+    beta2_power=None,
+    monotone=False,
+    amsgrad=False,
+    bias_correction="power",
+    **_,
+):
+    k = t - 1
+    beta1, beta2 = betas
+    if beta1_power:
+        beta1 = 1 - k**-beta1_power if k else 0.0
+    if beta2_power:
+        beta2 = (1 - k**-beta2_power) ** (1 / (k + 1)) if k else 0.0
+    m = state["m"] = beta1 * state.get("m", 0) + (1 - beta1) * g
+    v = state["v"] = beta2 * state.get("v", 0) + (1 - beta2) * g * g
+    state["products"] = [
+        a * b for a, b in zip(state.get("products", (1, 1)), (beta1, beta2), strict=True)
+    ]
+    remains = {"power": (beta1**t, beta2**t), "product": state["products"], "none": (0, 0)}
+    c, q = (1 - x for x in remains[bias_correction])
+    if amsgrad:
+        v = state["max"] = torch.maximum(state.get("max", v), v)
+    v_hat = v / q
+    if monotone:
+        v_hat = state["max"] = torch.maximum(state.get("max", v_hat), v_hat)
+    return divide(m / c, v_hat.sqrt() + eps)
