@@ -1,4 +1,4 @@
-"""The update rules as plain float64 loops, written from their papers and sharing no product code."""
+"""The update rules as plain float64 loops, sharing no code with the product."""
 
 import torch
 

@@ -7,18 +7,19 @@ and each later step only confirms that nothing has changed.
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
-from operator import attrgetter, is_
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from nearone.kernels import layout
+from nearone.kernels.cpu.watch import Watch
 from nearone.kernels.program import GRADIENT, Task
 from nearone.optim import shards
 from nearone.optim import state as states
 from nearone.optim.entries import Entry, check_entry, entries_of
-from nearone.optim.fused import FusedSet, can_fuse, picker
+from nearone.optim.fused import FusedSet, addresses_of, can_fuse, picker
 from nearone.optim.groups import Group, GroupTable, Reading
 from nearone.optim.programs import WEIGHTS, Statistics, StepProgram
 
@@ -57,7 +58,7 @@ class Work(NamedTuple):
 
 
 def _members(groups: Sequence[Group], state: States) -> list[Any]:
-    members: list[Any] = list(state)
+    members: list[Any] = [*state]
     for group in groups:
         members.append(group)
         members += group["params"]
@@ -104,13 +105,16 @@ class Plan:
             (by_device[task.vectors[WEIGHTS].device] if fuses else unfused).append(task)
         self._eager = [self.entries[task.position] for task in unfused]
 
-        self._members = _members(groups, state)
-        held = self._held(state)
-        self._held_count = len(held)
-        self._fused = [FusedSet(part, held, gradients, self.groups) for part in by_device.values()]
+        fused_tasks = list(chain.from_iterable(by_device.values()))
+        held = self._held(groups, state)
+        places = {id(item): place for place, item in enumerate(held)}
+        addressed = (t for x in fused_tasks for t in (*x.vectors.values(), *x.counters.values()))
+        tensors = {places[id(tensor)] for tensor in addressed if id(tensor) in places}
+        self._watch = Watch(held, range(len(_members(groups, state))), sorted(tensors))
+        self._fused = [FusedSet(part, gradients, self.groups) for part in by_device.values()]
         return Work(
             gradients,
-            [(fused, fused.first_addresses(gradients)) for fused in self._fused],
+            [(fused, addresses_of(fused.pick(gradients))) for fused in self._fused],
             [(task, g) for task in unfused if (g := gradients[task.position]) is not None],
             fresh,
         )
@@ -119,18 +123,16 @@ class Plan:
         self, groups: Sequence[Group], state: States, read: Callable[[Group], Reading]
     ) -> Work | None:
         """This step's work, or None if a new plan is needed."""
-        members = _members(groups, state)
-        if len(members) != len(self._members) or not all(map(is_, members, self._members)):
-            return None
-        held = self._held(state)
-        if len(held) != self._held_count or not self.groups.refresh(groups, read):
+        if not (
+            self._watch.unchanged(self._held(groups, state)) and self.groups.refresh(groups, read)
+        ):
             return None
         gradients = list(map(self._gradient_of, self.parameters))
         if self._pick_dormant and any(g is not None for g in self._pick_dormant(gradients)):
             return None
         work = Work(gradients, [], [])
         for fused in self._fused:
-            addresses = fused.gradient_addresses(held, gradients)
+            addresses = fused.gradient_addresses(gradients, self.parameters)
             if addresses is None:
                 return None
             work.fused.append((fused, addresses))
@@ -146,9 +148,13 @@ class Plan:
             work.eager.append((task, gradient))
         return work
 
-    def _held(self, state: States) -> list[Any]:
-        held = [*self.parameters, *chain.from_iterable(map(dict.values, state.values()))]
-        return list(map(shards.local, held)) if self._sharded else held
+    def _held(self, groups: Sequence[Group], state: States) -> list[Any]:
+        """The members, and then every value in the state."""
+        held = _members(groups, state)
+        held += chain.from_iterable(map(dict.values, state.values()))
+        if self._sharded:
+            held += map(shards.local, tuple(held))
+        return held
 
     def _check(self, entry: Entry, state: States) -> None:
         check_entry(entry, takes_sparse=self._takes_sparse)

@@ -40,8 +40,7 @@ class Block(nn.Module):
         query, key, value = projected.permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.attention_out(attended.transpose(1, 2).flatten(2))
-        hidden: Tensor = self.mlp_out(functional.gelu(self.mlp_in(self.mlp_norm(x))))
-        return x + hidden
+        return x.add(self.mlp_out(functional.gelu(self.mlp_in(self.mlp_norm(x)))))
 
 
 class CharTransformer(nn.Module):

@@ -15,13 +15,15 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from nearone.kernels.cpu.lanes import INT32, INT64, Lanes
+from nearone.kernels.cpu.lanes import Lanes
+from nearone.kernels.cpu.native import INT32, INT64
 from nearone.kernels.program import EMPTY_TOTAL, Program, working_dtype
 from nearone.kernels.trace import replay, trace_program, trace_schedule
 from nearone.schedules import Schedule
 
 _FLUSH_SUBNORMALS = 0x8040  # the FTZ and DAZ bits of x86's MXCSR register
 _CACHE_LINE = 64
+_PREFETCH_BYTES = 1024  # the hardware's own prefetching stops at each page's end
 
 
 def _native(emit: Callable[..., None]) -> Any:
@@ -101,6 +103,10 @@ def compile_loop(program: Program) -> Any:
                     "tensor": lambda _: lanes.spread(builder.trunc(position, INT32)),
                     "element": lambda _: lanes.positions(index),
                 }
+                if lanes.count > 1:
+                    for address, dtype in zip(addresses, dtypes, strict=True):
+                        ahead = builder.add(index, INT64(_PREFETCH_BYTES // dtype.itemsize))
+                        lanes.prefetch(address, dtype, ahead)
                 results = iter(replay([*trace.stores.values(), *trace.terms], emitters))
                 for vector in trace.stores:
                     lanes.store(next(results), addresses[vector], dtypes[vector], index)

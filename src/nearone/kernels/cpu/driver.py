@@ -3,20 +3,13 @@
 It is compiled once, and finds each tensor's own functions and addresses in a table.
 """
 
-import ctypes
-import os
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numba
 import numpy as np
-import torch
-from llvmlite import ir
-from numba.core import cgutils
-from numba.extending import intrinsic
 
-from nearone.kernels.cpu.lanes import INT64
+from nearone.kernels.cpu.native import at, call, compiled, on_stack, torch_function
 from nearone.kernels.program import COEFFICIENT_COUNT
 
 CHUNK = 8192
@@ -54,47 +47,12 @@ _ROW_BYTES = ROW.itemsize
 _ROW_TYPE, _JOB_TYPE = numba.from_dtype(ROW), numba.from_dtype(JOB)
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def _at(_: Any, address: Any, kind: Any) -> Any:
-    """The record at an address or, for a kind of number, a pointer to index."""
-    pointer = kind.instance_type
-    if not isinstance(pointer, numba.types.Record):
-        pointer = numba.types.CPointer(pointer)
-
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
-
-    return pointer(numba.int64, kind), generate
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _call(_: Any, function: Any, values: Any) -> Any:
-    """Call the C function at an address with a tuple of int64 arguments."""
-
-    def generate(_: Any, builder: Any, __: Any, arguments: Any) -> None:
-        signature = ir.FunctionType(ir.VoidType(), [INT64] * len(values))
-        callee = builder.inttoptr(arguments[0], signature.as_pointer())
-        builder.call(callee, cgutils.unpack_tuple(builder, arguments[1]))
-
-    return numba.void(numba.int64, values), generate
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _on_stack(_: Any, values: Any) -> Any:
-    """The address of a copy of a tuple."""
-
-    def generate(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
-        return builder.ptrtoint(cgutils.alloca_once_value(builder, arguments[0]), INT64)
-
-    return numba.int64(values), generate
-
-
 def _work(begin: int, end: int, job_address: int) -> None:
     """Run the chunks that start between two counts of active elements."""
-    job = _at(job_address, _JOB_TYPE)
+    job = at(job_address, _JOB_TYPE)
     row_begin = 0
     for index in range(job.row_count):
-        row = _at(job.rows + index * _ROW_BYTES, _ROW_TYPE)
+        row = at(job.rows + index * _ROW_BYTES, _ROW_TYPE)
         start = 0 if row_begin >= begin else (begin - row_begin + CHUNK - 1) // CHUNK * CHUNK
         while row_begin + start < row.end and row_begin + start < end:
             stop = start + CHUNK if start + CHUNK < row.size else row.size
@@ -102,28 +60,26 @@ def _work(begin: int, end: int, job_address: int) -> None:
             coefficients = job.results + 8 * index * job.width
             chunk = row.first_chunk + start // CHUNK
             totals = job.chunk_totals + 8 * chunk * (job.width - COEFFICIENT_COUNT)
-            _call(
-                row.loop, (_on_stack((vectors, coefficients, row.position, start, stop, totals)),)
-            )
+            call(row.loop, (on_stack((vectors, coefficients, row.position, start, stop, totals)),))
             start += CHUNK
         row_begin = row.end
 
 
 def _launch(job_address: int) -> None:
-    job = _at(job_address, _JOB_TYPE)
-    results = _at(job.results, numba.float64)
+    job = at(job_address, _JOB_TYPE)
+    results = at(job.results, numba.float64)
     elements = previous = previous_settings = 0
     for index in range(job.row_count):
-        row = _at(job.rows + index * _ROW_BYTES, _ROW_TYPE)
+        row = at(job.rows + index * _ROW_BYTES, _ROW_TYPE)
         for column in range(job.width):
-            results[index * job.width + column] = _at(job.idle_row, numba.float64)[column]
-        row.vectors[0] = _at(job.gradients, numba.int64)[index]
+            results[index * job.width + column] = at(job.idle_row, numba.float64)[column]
+        row.vectors[0] = at(job.gradients, numba.int64)[index]
         if row.vectors[0] != 0:
             elements += row.size
             # Neighbours mostly share a group and a step count, and so their coefficients.
             same = row.settings == previous_settings
             for counter in range(row.counter_count):
-                value = _at(row.counters[counter], numba.float64)[0]
+                value = at(row.counters[counter], numba.float64)[0]
                 same &= job.before[counter] == value
                 job.before[counter] = value
             if same:
@@ -132,23 +88,23 @@ def _launch(job_address: int) -> None:
             else:
                 before, after = job_address + _BEFORE_OFFSET, job_address + _AFTER_OFFSET
                 coefficients = job.results + 8 * index * job.width
-                _call(row.schedule, (_on_stack((row.settings, before, after, coefficients)),))
+                call(row.schedule, (on_stack((row.settings, before, after, coefficients)),))
             for counter in range(row.counter_count):
-                _at(row.counters[counter], numba.float64)[0] = job.after[counter]
+                at(row.counters[counter], numba.float64)[0] = job.after[counter]
             previous, previous_settings = index, row.settings
         row.end = elements
-    _call(job.parallel_for, (0, elements, _LEAST_FOR_THREADS, job.worker, job_address))
+    call(job.parallel_for, (0, elements, _LEAST_FOR_THREADS, job.worker, job_address))
 
 
 def _add_up(job_address: int) -> None:
-    job = _at(job_address, _JOB_TYPE)
-    results, chunk_totals = _at(job.results, numba.float64), _at(job.chunk_totals, numba.float64)
+    job = at(job_address, _JOB_TYPE)
+    results, chunk_totals = at(job.results, numba.float64), at(job.chunk_totals, numba.float64)
     count = job.width - COEFFICIENT_COUNT
     for index in range(job.row_count):
-        row = _at(job.rows + index * _ROW_BYTES, _ROW_TYPE)
+        row = at(job.rows + index * _ROW_BYTES, _ROW_TYPE)
         chunks = (row.size + CHUNK - 1) // CHUNK if row.vectors[0] != 0 else 0
         for column in range(count):
-            reduction = _at(job.reductions, numba.int64)[column]
+            reduction = at(job.reductions, numba.int64)[column]
             place = index * job.width + COEFFICIENT_COUNT + column
             total = results[place]
             for chunk in range(row.first_chunk, row.first_chunk + chunks):
@@ -160,19 +116,11 @@ def _add_up(job_address: int) -> None:
             results[place] = total
 
 
-@cache
-def _compiled(function: Callable[..., None]) -> Any:
-    signature = numba.void(*[numba.int64] * function.__code__.co_argcount)
-    return numba.cfunc(signature, error_model="numpy")(function)
-
-
 def entry_points(*, with_totals: bool) -> list[Callable[[int], None]]:
     """The functions that, called in turn with the address of a `JOB`, do it."""
-    return [_compiled(stage).ctypes for stage in ([_launch, _add_up] if with_totals else [_launch])]
+    return [compiled(stage).ctypes for stage in ([_launch, _add_up] if with_totals else [_launch])]
 
 
 def thread_functions() -> dict[str, int]:
     """The `JOB` fields that put the work on PyTorch's threads, which a second pool would fight."""
-    library = ctypes.CDLL(torch._C.__file__ if os.name == "posix" else "torch_cpu.dll")
-    parallel_for = ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value
-    return {"parallel_for": parallel_for or 0, "worker": _compiled(_work).address}
+    return {"parallel_for": torch_function("torch_parallel_for"), "worker": compiled(_work).address}

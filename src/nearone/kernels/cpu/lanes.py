@@ -11,9 +11,9 @@ import torch
 from llvmlite import ir
 from numba.core import cgutils
 
+from nearone.kernels.cpu.native import INT32
 from nearone.kernels.trace import Value
 
-INT32, INT64 = ir.IntType(32), ir.IntType(64)
 _STORED_AS = {
     torch.float64: ir.DoubleType(),
     torch.float32: ir.FloatType(),
@@ -78,6 +78,16 @@ class Lanes:
         else:
             x = self.convert(x, self.dtype, dtype)
         self.builder.store(x, self._pointer(address, dtype, index), align=1)
+
+    def prefetch(self, address: Any, dtype: torch.dtype, index: Any) -> None:
+        """Ask for a cache line. This never faults, so it may look past the end."""
+        signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT32, INT32, INT32])
+        function = cgutils.get_or_insert_function(
+            self.builder.module, signature, "llvm.prefetch.p0"
+        )
+        place = self.builder.bitcast(self._pointer(address, dtype, index), cgutils.voidptr_t)
+        to_read, all_cache_levels, as_data = INT32(0), INT32(3), INT32(1)
+        self.builder.call(function, [place, to_read, all_cache_levels, as_data])
 
     def _to_bits(self, x: Any) -> Any:
         return self.builder.bitcast(self.convert(x, self.dtype, torch.float32), self.ints)

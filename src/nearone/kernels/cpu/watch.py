@@ -1,0 +1,110 @@
+"""Notice, in native code, any change to a list of objects and to where its tensors' data lie.
+
+From Python, reading one tensor's address, dtype, sizes and strides takes as long as stepping a
+thousand weights.
+"""
+
+import ctypes
+from collections.abc import Iterable
+from functools import cache
+from itertools import chain
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from nearone.kernels.cpu.native import address_of, at, call, compiled, on_stack, torch_function
+
+# A Python tensor holds its at::Tensor straight after the object header, which ends with the type.
+_PAYLOAD = object.__basicsize__
+_TYPE = _PAYLOAD - 8
+_GETTERS = ("data_ptr", "dtype", "dim", "sizes", "strides")
+_FIELDS = ("count", "expected", "unchanged", "get_item", *_GETTERS)
+_JOB = np.dtype([(name, np.int64) for name in _FIELDS])
+_UNCHANGED = _FIELDS.index("unchanged")
+_JOB_TYPE = numba.from_dtype(_JOB)
+
+
+def _compare(items: int, job_address: int) -> None:
+    """Go through the rows that `_row` wrote, and leave at the first difference."""
+    job = at(job_address, _JOB_TYPE)
+    job.unchanged, place = 0, job.expected
+    for _ in range(job.count):
+        row = at(place, numba.int64)
+        item = call(job.get_item, (items, row[0]))
+        if item != row[1]:
+            return
+        place += 24
+        if row[2] == 0:
+            continue
+        if at(item + _TYPE, numba.int64)[0] != row[2]:
+            return
+        tensor, out = item + _PAYLOAD, on_stack((0, 0, 0, 0, 0))
+        found = at(out, numba.int64)
+        call(job.data_ptr, (tensor, out))
+        call(job.dtype, (tensor, out + 8))
+        call(job.dim, (tensor, out + 16))
+        if (found[0] ^ row[3]) | (found[1] ^ row[4]) | (found[2] ^ row[5]):
+            return
+        place += 24 + 16 * row[5]
+        for axis in range(row[5]):
+            if axis == 0:
+                call(job.sizes, (tensor, out + 24))
+                call(job.strides, (tensor, out + 32))
+            size, stride = at(found[3], numba.int64)[axis], at(found[4], numba.int64)[axis]
+            if (size ^ row[6 + 2 * axis]) | (stride ^ row[7 + 2 * axis]):
+                return
+    job.unchanged = 1
+
+
+@cache
+def _dtype_code(dtype: torch.dtype) -> int:
+    name = str(dtype).removeprefix("torch.")
+    return int(ctypes.CFUNCTYPE(ctypes.c_int32)(torch_function(f"aoti_torch_dtype_{name}"))())
+
+
+def _row(index: int, tensor: Tensor) -> list[int]:
+    steps = chain.from_iterable(zip(tensor.shape, tensor.stride(), strict=True))
+    data = tensor.data_ptr(), _dtype_code(tensor.dtype), tensor.dim()
+    return [index, id(tensor), id(type(tensor)), *data, *steps]
+
+
+@cache
+def _c_functions() -> dict[str, int]:
+    """The functions that `_compare` calls, once it is seen that they take what it gives them."""
+    probe = torch.zeros(1, device="cpu")
+    capsule = torch._C._aoti.unsafe_alloc_void_ptr_from_tensor(probe)
+    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    handle = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
+    if ctypes.string_at(handle, 8) != ctypes.string_at(id(probe) + _PAYLOAD, 8):
+        raise RuntimeError(
+            f"This release of nearone cannot read the tensors of torch {torch.__version__}. "
+            "Upgrade nearone, or use an earlier torch."
+        )
+    getters = {name: torch_function(f"aoti_torch_get_{name}") for name in _GETTERS}
+    return {"get_item": address_of(ctypes.pythonapi.PyList_GetItem), **getters}
+
+
+class Watch:
+    """Remembers some items of a list, without keeping its tensors alive."""
+
+    def __init__(self, items: list[Any], objects: Iterable[int], tensors: Iterable[int]) -> None:
+        """`objects` and `tensors` are the indices to watch, for identity and for layout too."""
+        rows = [[index, id(items[index]), 0] for index in objects]
+        self._kept = [items[row[0]] for row in rows]  # so that no other object takes their id
+        rows += [_row(index, items[index]) for index in tensors]
+        self._length = len(items)
+        self._expected = np.fromiter(chain.from_iterable(rows), np.int64)
+        fields = {"count": len(rows), "expected": self._expected.ctypes.data, "unchanged": 0}
+        fields |= _c_functions()
+        self._job = (ctypes.c_int64 * len(_FIELDS))(*map(fields.__getitem__, _FIELDS))
+        holding_the_gil = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_void_p)
+        self._compare = holding_the_gil(compiled(_compare).address)
+
+    def unchanged(self, items: list[Any]) -> bool:
+        if len(items) != self._length:
+            return False
+        self._compare(items, self._job)
+        return bool(self._job[_UNCHANGED])
