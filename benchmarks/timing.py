@@ -5,10 +5,10 @@ from statistics import median
 from time import perf_counter
 
 
-def interleaved(contenders, seconds=4.0, least_rounds=9):
+def interleaved(contenders, seconds=4.0, least_rounds=9, turn=0.005):
     """The median time of each callable, which take turns in a shuffled order.
 
-    A turn is an untimed call, which refills the caches, and then timed calls for about 5 ms.
+    A turn is an untimed call, which refills the caches, and then timed calls for `turn` seconds.
     """
     for call in contenders.values():
         for _ in range(3):
@@ -22,7 +22,7 @@ def interleaved(contenders, seconds=4.0, least_rounds=9):
             call = contenders[name]
             call()
             calls, start = 0, perf_counter()
-            while (elapsed := perf_counter() - start) < 0.005 or not calls:
+            while (elapsed := perf_counter() - start) < turn or not calls:
                 call()
                 calls += 1
             times[name].append(elapsed / calls)

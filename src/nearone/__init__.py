@@ -1,6 +1,30 @@
 """A faster drop-in Adam for PyTorch that stays right with hyperparameters close to one."""
 
+from nearone import theory
+from nearone.monitor.bounds import Bound
+from nearone.monitor.monitor import Monitor
 from nearone.optim.adam import Adam, AdamW
+from nearone.optim.classic import SGD, Adagrad, RMSprop
+from nearone.optim.relatives import AdaBelief, AdaFom, GenericAdam, Padam, Yogi
+from nearone.record import RecordError, Run, load_run
 from nearone.theorems import theorem_settings
 
-__all__ = ["Adam", "AdamW", "theorem_settings"]
+__all__ = [
+    "SGD",
+    "AdaBelief",
+    "AdaFom",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Bound",
+    "GenericAdam",
+    "Monitor",
+    "Padam",
+    "RMSprop",
+    "RecordError",
+    "Run",
+    "Yogi",
+    "load_run",
+    "theorem_settings",
+    "theory",
+]

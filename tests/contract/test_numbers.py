@@ -5,13 +5,15 @@ import torch
 from support.pairs import Pair, assert_same, parameters, snapshot, train
 from torch.nn import Parameter
 
+import nearone
+
 
 def test_zero_eps_leaves_a_dead_coordinate_still(variant):
     if "eps" not in variant.build(parameters()).defaults:
         pytest.skip("this optimizer has no eps")
     (p,) = parameters([(40,)])
     start = p.detach().clone()
-    optimizer = variant.build([p], eps=0, weight_decay=0, **variant.from_zero)
+    optimizer = variant.build([p], eps=0, weight_decay=0)
     for _ in range(3):
         p.grad = torch.arange(40.0) % 2
         optimizer.step()
@@ -35,7 +37,8 @@ def test_fading_moments_skip_the_subnormals_and_leave_the_callers_mode(variant, 
 
 
 def test_step_count_passes_2_to_the_24(variant):
-    optimizer = variant.build(params := parameters(), lr_power=0.25)
+    counting = {"lr_power": 0.25} if variant.cls is nearone.SGD else {}
+    optimizer = variant.build(params := parameters(), **counting)
     train(optimizer, range(1))
     saved = optimizer.state_dict()
     saved["state"][0]["step"] = torch.tensor(2.0**24)

@@ -22,7 +22,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.nn import Parameter
 
-DTYPES = [torch.float32, torch.float64, torch.complex64]
+DTYPES = [torch.float32, torch.float64, torch.complex64, torch.bfloat16, torch.float16]
 
 
 def through_a_file(state_dict):
@@ -41,9 +41,17 @@ def vector_keys(optimizer):
     return keys or pytest.skip("this optimizer keeps no vectors")
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_resume_is_bit_identical(variant, dtype):
-    unbroken = variant.build(parameters(dtype=dtype))
+@pytest.mark.parametrize(
+    ("dtype", "state_dtype"),
+    [
+        *((dtype, None) for dtype in DTYPES),
+        (torch.float32, torch.bfloat16),
+        (torch.bfloat16, torch.float32),
+    ],
+    ids=str,
+)
+def test_resume_is_bit_identical(variant, dtype, state_dtype):
+    unbroken = variant.build(parameters(dtype=dtype), state_dtype=state_dtype)
     train(unbroken, range(5))
     resumed = variant.build(copies(unbroken), lr=123.0)
     resumed.load_state_dict(through_a_file(unbroken.state_dict()))

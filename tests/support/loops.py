@@ -68,3 +68,41 @@ def algorithm_1(
     if monotone:
         v_hat = state["max"] = torch.maximum(state.get("max", v_hat), v_hat)
     return divide(m / c, v_hat.sqrt() + eps)
+
+
+def yogi(g, state, t, *, betas, eps=1e-3, initial_accumulator_value=1e-6, **_):
+    beta1, beta2 = betas
+    m, v = state.get("m", 0), state.get("v", initial_accumulator_value)
+    m = state["m"] = beta1 * m + (1 - beta1) * g
+    v = state["v"] = v - (1 - beta2) * torch.sign(v - g * g) * g * g
+    return divide(m / (1 - beta1**t), (v / (1 - beta2**t)).sqrt() + eps)
+
+
+def adabelief(g, state, t, *, betas, eps=1e-16, **_):
+    beta1, beta2 = betas
+    m = state["m"] = beta1 * state.get("m", 0) + (1 - beta1) * g
+    v = state["v"] = beta2 * state.get("v", 0) + (1 - beta2) * (g - m) ** 2 + eps
+    return divide(m / (1 - beta1**t), (v / (1 - beta2**t)).sqrt() + eps)
+
+
+def padam(g, state, t, *, betas, eps=1e-8, partial=0.25, **_):
+    beta1, beta2 = betas
+    m = state["m"] = beta1 * state.get("m", 0) + (1 - beta1) * g
+    v = state["v"] = beta2 * state.get("v", 0) + (1 - beta2) * g * g
+    largest = state["max"] = torch.maximum(state.get("max", v), v)
+    return (
+        (1 - beta2**t) ** 0.5 / (1 - beta1**t) * divide(m, (largest.sqrt() + eps) ** (2 * partial))
+    )
+
+
+def adafom(g, state, t, *, beta1=0.9, eps=1e-8, **_):
+    m = state["m"] = beta1 * state.get("m", 0) + (1 - beta1) * g
+    total = state["sum"] = state.get("sum", 0) + g * g
+    return divide(m, (total / t).sqrt() + eps)
+
+
+def generic_adam(g, state, t, *, theta, r, beta1=0.9, eps=1e-8, **_):
+    beta2 = 1 - theta / t**r
+    m = state["m"] = beta1 * state.get("m", 0) + (1 - beta1) * g
+    v = state["v"] = beta2 * state.get("v", 0) + (1 - beta2) * g * g
+    return divide(m, v.sqrt() + eps)

@@ -15,15 +15,11 @@ class Variant:
     settings: dict = field(default_factory=dict)
     loop: object = None
     """The float64 loop to match. Without one, the reference is torch's class of the same name."""
+    outside_bounds: bool = False
 
     @property
     def has_twin(self):
         return self.loop is None
-
-    @property
-    def from_zero(self):
-        """The settings that start the moments at 0."""
-        return {"initial_accumulator_value": 0} if self.cls.__name__ == "Yogi" else {}
 
     def build(self, params, **changes):
         return self.cls(params, **{"lr": 0.01, **self.settings, **changes})
@@ -45,4 +41,26 @@ VARIANTS = [
     Variant("adamw", nearone.AdamW, {"betas": (0.8, 0.95), "weight_decay": 0.1}),
     Variant("theorem-3.2", nearone.Adam, nearone.theorem_settings("3.2"), loops.algorithm_1),
     Variant("theorem-3.6", nearone.AdamW, nearone.theorem_settings("3.6"), loops.algorithm_1),
+    Variant("product", nearone.Adam, {"bias_correction": "product"}, loops.algorithm_1),
+    Variant("sgd", nearone.SGD),
+    Variant("sgd-momentum", nearone.SGD, {"momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1}),
+    Variant("sgd-nesterov", nearone.SGD, {"momentum": 0.4, "nesterov": True}, outside_bounds=True),
+    Variant("rmsprop", nearone.RMSprop, {"weight_decay": 0.1}),
+    Variant(
+        "rmsprop-centered",
+        nearone.RMSprop,
+        {"centered": True, "momentum": 0.7},
+        outside_bounds=True,
+    ),
+    Variant("adagrad", nearone.Adagrad, {"lr_decay": 0.01, "initial_accumulator_value": 0.1}),
+    Variant("yogi", nearone.Yogi, {"weight_decay": 0.1}, loops.yogi),
+    Variant(
+        "adabelief",
+        nearone.AdaBelief,
+        {"weight_decay": 0.1, "decoupled_weight_decay": True},
+        loops.adabelief,
+    ),
+    Variant("padam", nearone.Padam, {"lr_power": 0.1}, loops.padam),
+    Variant("adafom", nearone.AdaFom, {"lr_power": 0.5}, loops.adafom),
+    Variant("generic", nearone.GenericAdam, {"theta": 0.5, "r": 0.8, "s": 0.3}, loops.generic_adam),
 ]

@@ -1,15 +1,19 @@
-"""`nearone demo`: the same training with nearone's AdamW and with torch's."""
+"""`nearone demo`: the same training with nearone's AdamW and with torch's, and its report."""
 
 import argparse
 import copy
+import time
+from pathlib import Path
 from statistics import fmean, median
-from time import perf_counter
 
 import torch
 from torch import Tensor
 from tqdm import trange
 
 import nearone
+from nearone import report
+from nearone.record import holds_run
+from nearone.workloads.synthetic import NoisyQuadratic
 from nearone.workloads.text import (
     Characters,
     CharTransformer,
@@ -18,6 +22,8 @@ from nearone.workloads.text import (
 )
 
 CONTEXT, BATCH_SIZE, LR = 32, 16, 3e-3
+TIMED_STEPS = 100
+THEOREM_RATES = {"theorem-3.3": 0.01, "theorem-3.6": 0.3}
 
 
 class Trainee:
@@ -30,13 +36,13 @@ class Trainee:
         self.iteration_times: list[float] = []
 
     def train_on(self, batch: tuple[Tensor, ...]) -> None:
-        start = perf_counter()
+        start = time.perf_counter()
         self.optimizer.zero_grad()
         loss = next_character_loss(self.model, batch)
         loss.backward()
-        stepping = perf_counter()
+        stepping = time.perf_counter()
         self.optimizer.step()
-        end = perf_counter()
+        end = time.perf_counter()
         self.losses.append(loss.item())
         self.step_times.append(end - stepping)
         self.iteration_times.append(end - start)
@@ -44,27 +50,70 @@ class Trainee:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--steps", type=int, default=1500, help="default: %(default)s")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="default: a new one in runs/")
 
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.steps < 1:
         raise ValueError(f"--steps must be at least 1, got {arguments.steps}.")
+    folder = arguments.out or Path("runs", time.strftime("demo-%Y%m%d-%H%M%S"))
+    if any(holds_run(folder / name) for name in ("transformer", *THEOREM_RATES)):
+        raise FileExistsError(f"{folder} already holds a demo's runs. Choose another --out.")
     torch.manual_seed(0)
+    comparison = train_transformer(folder / "transformer", arguments.steps)
+    for name, lr in THEOREM_RATES.items():
+        train_quadratic(folder / name, name.removeprefix("theorem-"), lr, arguments.steps)
+
+    pages = {"theorems.html": list(THEOREM_RATES), "report.html": ["transformer"]}
+    print("The paper's theorems are infinite on a transformer, so first a noisy quadratic:\n")
+    for page, names in pages.items():
+        runs = [nearone.load_run(folder / name) for name in names]
+        report.write_html(runs, folder / page)
+        print(report.summary(runs), f"Open {folder / page}\n", sep="\n")
+    print(comparison)
+    return 0
+
+
+def train_transformer(path: Path, steps: int) -> str:
+    """Returns a table of the two optimizers' losses and times."""
     data = Characters(python_documentation(), CONTEXT)
     model = CharTransformer(len(data.alphabet), CONTEXT)
     twin = copy.deepcopy(model)
-    trainees = {
-        "nearone.AdamW": Trainee(model, nearone.AdamW(model.parameters(), lr=LR)),
-        "torch.optim.AdamW": Trainee(twin, torch.optim.AdamW(twin.parameters(), lr=LR)),
-    }
-    for _ in trange(arguments.steps, unit="step"):
+    ours = Trainee(model, nearone.AdamW(model.parameters(), lr=LR))
+    theirs = Trainee(twin, torch.optim.AdamW(twin.parameters(), lr=LR))
+
+    def train_both() -> None:
         batch = data[torch.randint(len(data), (BATCH_SIZE,))]
-        for trainee in trainees.values():
-            trainee.train_on(batch)
-    for name, trainee in trainees.items():
-        print(
-            f"{name:<18} loss {fmean(trainee.losses[-100:]):.3f}, "
-            f"step {median(trainee.step_times) * 1e3:.2f} ms, "
-            f"iteration {median(trainee.iteration_times) * 1e3:.2f} ms"
+        ours.train_on(batch)
+        theirs.train_on(batch)
+
+    with nearone.Monitor(ours.optimizer, path, level="full", model=model) as monitor:
+        progress = trange(steps, desc="Training with nearone and with torch", unit="step")
+        for _ in progress:
+            train_both()
+            monitor.log(loss=ours.losses[-1])
+            progress.set_postfix_str(f"loss {ours.losses[-1]:.2f}", refresh=False)
+    for _ in range(timed := min(steps, TIMED_STEPS)):  # without the monitor
+        train_both()
+
+    rows = [f"{f'Over {timed} more steps':<22}{'loss':>7}{'step':>10}{'iteration':>12}"]
+    for name, trainee in ("nearone.AdamW", ours), ("torch.optim.AdamW", theirs):
+        step, iteration = (
+            median(t[-timed:]) * 1e3 for t in (trainee.step_times, trainee.iteration_times)
         )
-    return 0
+        rows.append(
+            f"{name:<22}{fmean(trainee.losses[-timed:]):7.3f}{step:7.2f} ms{iteration:9.2f} ms"
+        )
+    return "\n".join(rows)
+
+
+def train_quadratic(path: Path, theorem: str, lr: float, steps: int) -> None:
+    model = NoisyQuadratic()
+    optimizer = nearone.Adam(model.parameters(), lr=lr, **nearone.theorem_settings(theorem))
+    with nearone.Monitor(optimizer, path, level="full", model=model) as monitor:
+        for noise in torch.randn(steps, BATCH_SIZE, len(model.weights)):
+            optimizer.zero_grad()
+            loss = model(noise)
+            loss.backward()
+            optimizer.step()
+            monitor.log(loss=loss)

@@ -24,7 +24,7 @@ from nearone.schedules import Coefficients, Settings
 # A formula holds about a dozen temporaries, so a large tensor is stepped a slice at a time.
 # On the CPU the slice is small enough for them to stay in cache.
 _CPU_SLICE, _DEVICE_SLICE = 2**17, 2**24
-_REDUCE: Mapping[str, Callable[[Tensor], Tensor]] = {
+TORCH_REDUCE: Mapping[str, Callable[[Tensor], Tensor]] = {
     "sum": torch.sum,
     "max": torch.amax,
     "min": torch.amin,
@@ -92,7 +92,7 @@ def run(
             vectors = {name: real_view(vector) for name, vector in vectors.items()}
             parts = [
                 _apply(program, part, k, task.position, start)
-                for start, part in ([(0, vectors)] if tracked else _slices(vectors))
+                for start, part in ([(0, vectors)] if tracked else slices(vectors))
             ]
     with torch.no_grad():
         for name, counter in task.counters.items():
@@ -104,18 +104,18 @@ def _host_value(counter: Tensor) -> float | Tensor:
     return counter.item() if counter.is_cpu else counter
 
 
-def _slices(vectors: dict[str, Tensor], start: int = 0) -> Iterator[tuple[int, dict[str, Tensor]]]:
+def slices(vectors: dict[str, Tensor], start: int = 0) -> Iterator[tuple[int, dict[str, Tensor]]]:
     """Matching views of all the vectors, each with the index of its first element."""
-    gradient = vectors[GRADIENT]
-    limit = _CPU_SLICE if gradient.is_cpu else _DEVICE_SLICE
-    if gradient.numel() <= limit or not all(map(is_plain, vectors.values())):
+    whole = next(iter(vectors.values()))
+    limit = _CPU_SLICE if whole.is_cpu else _DEVICE_SLICE
+    if whole.numel() <= limit or not all(map(is_plain, vectors.values())):
         yield start, vectors
         return
-    row_size = gradient.numel() // len(gradient)
+    row_size = whole.numel() // len(whole)
     rows = max(limit // row_size, 1)
-    for first in range(0, len(gradient), rows):
+    for first in range(0, len(whole), rows):
         cut = first if rows == 1 else slice(first, first + rows)
-        yield from _slices({n: v[cut] for n, v in vectors.items()}, start + first * row_size)
+        yield from slices({n: v[cut] for n, v in vectors.items()}, start + first * row_size)
 
 
 def _apply(
@@ -133,7 +133,9 @@ def _apply(
         element = element.view(gradient.shape) + np.int64(start).astype(np.int32).item()
     stores, terms = program.apply(XP, loaded, k, Site(XP.integer(position), element))
     totals = [
-        _REDUCE[kind](torch.as_tensor(terms[name], dtype=dtype, device=gradient.device).detach())
+        TORCH_REDUCE[kind](
+            torch.as_tensor(terms[name], dtype=dtype, device=gradient.device).detach()
+        )
         for name, kind in program.totals.items()
     ]
     for name, value in stores.items():
@@ -160,5 +162,7 @@ def _results(program: Program, k: Coefficients, parts: list[list[Tensor]]) -> ND
     if parts:
         columns = torch.stack([torch.stack(part) for part in parts]).cpu().double().T
         kinds = program.totals.values()
-        row[len(k) :] = [_REDUCE[kind](x).item() for kind, x in zip(kinds, columns, strict=True)]
+        row[len(k) :] = [
+            TORCH_REDUCE[kind](x).item() for kind, x in zip(kinds, columns, strict=True)
+        ]
     return np.array([row])

@@ -3,17 +3,21 @@
 from collections.abc import Hashable, Mapping
 from typing import Literal, NamedTuple, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from nearone.arrays import Array, Namespace
 from nearone.schedules import Coefficients, Schedule
 
 Reduction = Literal["sum", "max", "min"]
 Totals = Mapping[str, Reduction]
+Floats = NDArray[np.float64]
 Dtypes = tuple[tuple[str, torch.dtype], ...]
 
 GRADIENT = "gradient"
 EMPTY_TOTAL: Mapping[Reduction, float] = {"sum": 0.0, "max": -torch.inf, "min": torch.inf}
+REDUCE: Mapping[Reduction, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 KERNEL_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 COEFFICIENT_COUNT = len(Coefficients._fields)
 

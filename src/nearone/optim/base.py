@@ -14,7 +14,7 @@ from torch.optim import optimizer as torch_optimizer
 from torch.optim.optimizer import ParamsT
 
 from nearone import rules
-from nearone.optim import checks, clipping, hazards, stepping
+from nearone.optim import checks, clipping, hazards, interrupts, stepping
 from nearone.optim import state as states
 from nearone.optim.entries import entries_of
 from nearone.optim.groups import Group, Reading, common_max_grad_norm
@@ -139,9 +139,13 @@ class Optimizer(torch.optim.Optimizer):
             if not math.isfinite(self._grad_norm):
                 self._skip(work)
                 return
-        results = stepping.run(plan, work)
-        if self._observer:
-            self._observer.stepped(results, work.gradients)
+        if self._observer is None and len(work.fused) == 1 and not work.eager:
+            stepping.run(plan, work)  # one native call, which nothing can interrupt
+            return
+        with interrupts.deferred():
+            results = stepping.run(plan, work)
+            if self._observer:
+                self._observer.stepped(results, work.gradients)
 
     def _checked_work(self) -> tuple[Plan, Work]:
         plan, groups = self._plan, self.param_groups
@@ -184,7 +188,9 @@ class Optimizer(torch.optim.Optimizer):
         return step
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        defaults = dict(state.get("defaults") or self.defaults)
         super().__setstate__(state)
+        self.defaults = defaults  # torch adds `differentiable`, which not every signature has
         if not hasattr(self, "_plan"):
             self._reset()
         self._plan = None

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
@@ -36,8 +37,8 @@ class FusedSet:
     def __init__(
         self, tasks: Sequence[Task], gradients: Sequence[Tensor | None], groups: GroupTable
     ) -> None:
-        self.positions = [task.position for task in tasks]
-        self.pick = picker(self.positions)
+        self.positions = np.array([task.position for task in tasks])
+        self.pick = picker(self.positions.tolist())
         weights = [task.vectors[WEIGHTS] for task in tasks]
         self._guards = TensorGuards(
             *_filled(self.pick(gradients), weights),

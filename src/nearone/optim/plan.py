@@ -10,7 +10,9 @@ from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from nearone.kernels import layout
@@ -25,7 +27,7 @@ from nearone.optim.programs import WEIGHTS, Statistics, StepProgram
 
 Gradients = Sequence[Tensor | None]
 States = defaultdict[Tensor, states.State]
-Results = list[tuple[Sequence[int], Any]]
+Results = list[tuple[NDArray[np.intp], Any]]
 """For each back end, the positions of its parameters and a row of results for each."""
 
 

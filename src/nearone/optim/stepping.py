@@ -1,5 +1,6 @@
 """Carry out the work of one step."""
 
+import numpy as np
 from torch.autograd.graph import increment_version
 
 from nearone.kernels import eager
@@ -22,7 +23,7 @@ def run(plan: Plan, work: Work) -> Results:
         if gradient.is_sparse and not _can_skip_zeros(plan, task):
             gradient = gradient.to_dense()
         row = eager.run(task, gradient, settings, tracked=method.tracked)
-        results.append(((task.position,), row))
+        results.append((np.array([task.position]), row))
     return results
 
 

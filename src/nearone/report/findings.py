@@ -142,5 +142,11 @@ def _tightest_bound(run: Run) -> Iterator[Finding]:
             f'The tightest bound on the {best.measure} measure is "{best.name}": '
             f"{number(best.value)}, {relation} the measured {number(best.measured)}{term}."
         )
+        for bound in bounds:
+            if bound.name.startswith("theorem") and bound.measure == best.measure and bound.ratio:
+                yield Finding(
+                    f"The paper's {bound.name} gives {number(bound.value)}, "
+                    f"{number(bound.ratio)} times what it bounds."
+                )
     elif bounds:
         yield Finding("No bound has a finite value on this run.")

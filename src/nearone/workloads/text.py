@@ -39,8 +39,10 @@ class Block(nn.Module):
         projected = self.attention_in(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
         query, key, value = projected.permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
-        x = x + self.attention_out(attended.transpose(1, 2).flatten(2))
-        return x.add(self.mlp_out(functional.gelu(self.mlp_in(self.mlp_norm(x)))))
+        mixed: Tensor = self.attention_out(attended.transpose(1, 2).flatten(2))
+        x = x + mixed
+        change: Tensor = self.mlp_out(functional.gelu(self.mlp_in(self.mlp_norm(x))))
+        return x + change
 
 
 class CharTransformer(nn.Module):

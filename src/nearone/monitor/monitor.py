@@ -1,0 +1,251 @@
+"""`Monitor`: how a run is going, from sums taken inside the optimizer's step."""
+
+import json
+import math
+import weakref
+from functools import partial
+from importlib import metadata
+from os import PathLike
+from types import TracebackType
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nearone.monitor import references
+from nearone.monitor.bounds import MEASURES, Assessment, Bound
+from nearone.monitor.course import Course, NonFinite
+from nearone.monitor.observer import StepObserver
+from nearone.monitor.recorder import Recorder
+from nearone.monitor.references import Reference
+from nearone.monitor.statistics import Statistics
+from nearone.monitor.tracks import Tracks
+from nearone.optim import shards
+from nearone.optim.base import Optimizer
+from nearone.optim.entries import entries_of
+from nearone.theory import Measure
+
+CHECKPOINT_FORMAT = 1
+
+
+class Monitor:
+    """Watches one of nearone's optimizers, from now until `close`. It never alters the training.
+
+    Args:
+        optimizer: the optimizer, or a trainer's wrapper around it.
+        path: a folder for the run's record. An existing run is continued if its checkpoint is
+            loaded before the first step; otherwise that step raises `FileExistsError`.
+        level: "basic" keeps one vector the size of the model, for the figures of each step and
+            window. "full" keeps twelve, for `measure` and `bounds` too.
+        model: gives the tensors their names.
+        window: the steps in a window.
+        reference: weights against which both measures are recorded at every step.
+    """
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        path: str | PathLike[str] | None = None,
+        *,
+        level: Literal["basic", "full"] = "basic",
+        model: torch.nn.Module | None = None,
+        window: int = 500,
+        reference: Reference | None = None,
+    ) -> None:
+        if level not in ("basic", "full"):
+            raise ValueError(f"level must be 'basic' or 'full', got {level!r}.")
+        if not isinstance(window, int) or window < 2:
+            raise ValueError(f"window must be a whole number of steps, at least 2; got {window!r}.")
+        self._optimizer = _unwrapped(optimizer)
+        statistics = Statistics(full=level == "full", referenced=reference is not None)
+        self._tracks = tracks = Tracks(statistics, model)
+        tracks.follow(list(entries_of(self._optimizer.param_groups)))
+        if reference is not None:
+            trained = (entry.position for entry in tracks.entries if entry.parameter.requires_grad)
+            given = references.resolve(reference, tracks.entries, trained)
+            tracks.reference = {position: tensor.clone() for position, tensor in given.items()}
+        recorder = Recorder(path)
+        course = Course(statistics.full, window)
+        info = partial(_describe, weakref.proxy(self._optimizer), level, window)
+        self._observer = StepObserver(statistics, course, tracks, recorder, info)
+        self._optimizer._observe(self._observer)
+        if recorder.writes and not tracks.spread:
+            self._observer.keep_record_fresh(self._optimizer)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        # The other ranks may not have failed, and would never join a collective.
+        self._detach(finish=error is None or not self._tracks.spread)
+
+    def close(self) -> None:
+        """Stop watching and finish the record. `measure` and `bounds` still answer."""
+        self._detach(finish=True)
+
+    def _detach(self, *, finish: bool) -> None:
+        if self._attached:
+            self._optimizer._observe(None)
+        self._observer.finish(with_last_window=finish)
+
+    @property
+    def _attached(self) -> bool:
+        return self._optimizer._observer is self._observer
+
+    @property
+    def steps(self) -> int:
+        """How many steps it has seen, those before a checkpoint included."""
+        return self._observer.step_count
+
+    @property
+    def first_non_finite(self) -> NonFinite | None:
+        """The step and the tensor of the first gradient with a NaN or an infinity."""
+        return self._course().non_finite
+
+    @property
+    def last_window(self) -> dict[str, Any] | None:
+        """The last whole window, as the record has it."""
+        return self._observer.course.last_window
+
+    def log(self, **values: float | Tensor) -> None:
+        """Add numbers, such as `loss`, to the latest step's row. Before any step there is none."""
+        if not self._attached:
+            raise ValueError("The monitor is closed. Log before closing it.")
+        numbers = {name: _loggable(name, value) for name, value in values.items()}
+        for name, number in numbers.items():
+            self._observer.log(name, number)
+
+    def cooldown_gain(self) -> float | None:
+        """An estimate of the loss that decaying the rate to zero would gain.
+
+        It is for the last whole window. None if there is no reliable one, and then
+        `last_window["cooldown_status"]` says why.
+        """
+        return self.last_window["cooldown_gain"] if self.last_window else None
+
+    def measure(
+        self, measure: Measure, reference: Reference | None = None, radius: float = 0.0
+    ) -> float:
+        """The exact mean, over all steps, of g·(θ_k - θ) ("gradient") or m·(θ_k - θ) ("momentum").
+
+        θ is `reference`: a `state_dict`, a list in the optimizer's order, or None for the current
+        weights. With a `radius` it is the point within that distance which gives the most.
+        """
+        if measure not in MEASURES:
+            raise ValueError(f"No measure {measure!r}; choose 'momentum' or 'gradient'.")
+        if not 0 <= radius < math.inf:
+            raise ValueError(f"radius must be finite and at least 0, got {radius}.")
+        at = self._assess(reference).at
+        growth = radius * getattr(at.slopes, measure) if radius else 0.0
+        return float(getattr(at.measures, measure) + growth) / self.steps
+
+    def split(self, reference: Reference | None = None) -> dict[str, float]:
+        """The measures' exact parts: progress + drift + step, and the gradient's further lag."""
+        return self._assess(reference).split()
+
+    def constants(self, reference: Reference | None = None) -> dict[str, float]:
+        """The paper's constants as this run realised them. D is an upper bound; the rest exact."""
+        return self._assess(reference).constants()
+
+    def bounds(self, reference: Reference | None = None) -> list[Bound]:
+        """Every bound on both measures: its value for this run, or why it has none."""
+        return list(self._assess(reference).bounds())
+
+    def _course(self) -> Course:
+        self._observer.digest()
+        return self._observer.course
+
+    def _assess(self, reference: Reference | None) -> Assessment:
+        course, tracks = self._course(), self._tracks
+        if not course.full:
+            raise ValueError(
+                "This needs the whole run's sums. Create the Monitor with level='full'."
+            )
+        if not course.steps:
+            raise ValueError("The monitor has seen no step yet. Call optimizer.step() first.")
+        given = None
+        if reference is not None:
+            given = references.resolve(reference, tracks.entries, tracks.by_position)
+        with torch.no_grad(), np.errstate(all="ignore"):
+            return course.assess(tracks, given)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the monitor's state, to save beside the model's and the optimizer's."""
+        with self._observer.lock:
+            course = self._course().to_json()
+            place = self._observer.recorder.place()
+        about = {"format": CHECKPOINT_FORMAT, "record": place, **self._tracks.inventory()}
+        return {"about": json.dumps(about), "course": course, "vectors": self._tracks.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Continue from a checkpoint. Steps recorded after it are superseded, not erased."""
+        if not {"about", "course", "vectors"} <= state_dict.keys():
+            raise ValueError("This is not a Monitor's state. Pass what its state_dict() returned.")
+        about = json.loads(state_dict["about"])
+        if about["format"] > CHECKPOINT_FORMAT:
+            raise ValueError(
+                "The monitor's checkpoint is from a newer nearone. Upgrade to load it."
+            )
+        saved, mine = Course.from_json(state_dict["course"]), self._observer.course
+        if (saved.full, saved.window_length) != (mine.full, mine.window_length):
+            level = "full" if saved.full else "basic"
+            raise ValueError(
+                f"The checkpoint is of a Monitor with level={level!r} and "
+                f"window={saved.window_length}. Create this one with the same."
+            )
+        with self._observer.lock:
+            self._observer.digest()
+            self._tracks.follow(list(entries_of(self._optimizer.param_groups)))
+            self._tracks.load(state_dict["vectors"], about["tracked"], about["unweighted"])
+            self._observer.recorder.go_to(about["record"])
+            self._observer.resume(saved)
+        if self._attached:
+            self._optimizer._observe(self._observer)
+
+
+def _describe(optimizer: Optimizer, level: str, window: int) -> dict[str, Any]:
+    groups, names = optimizer.param_groups, optimizer.defaults.keys() | optimizer._keywords
+    settings = [{k: v for k, v in group.items() if k in names} for group in groups]
+    return {
+        "optimizer": optimizer.__class__.__name__,
+        "level": level,
+        "window": window,
+        "weights": sum(p.numel() for group in groups for p in group["params"]),
+        "nearone": metadata.version("nearone"),
+        "torch": str(torch.__version__),
+        "groups": json.loads(json.dumps(settings, default=_plain)),
+    }
+
+
+def _plain(setting: Any) -> Any:
+    return setting.tolist() if hasattr(setting, "tolist") else str(setting)
+
+
+def _unwrapped(optimizer: Any) -> Optimizer:
+    """accelerate's and Lightning's wrappers both keep the real one as `optimizer`."""
+    while hasattr(optimizer, "optimizer"):
+        optimizer = optimizer.optimizer
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            f"The monitor's sums come from nearone's own step, so it cannot watch "
+            f"{type(optimizer).__module__}.{type(optimizer).__name__}. Use nearone.AdamW or "
+            "another of nearone's optimizers."
+        )
+    if optimizer._observer is not None:
+        raise ValueError("This optimizer has a monitor already. Close that one first.")
+    return optimizer
+
+
+def _loggable(name: str, value: Any) -> float | Tensor:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = shards.local(value.detach())
+        return value.item() if value.is_cpu else value.clone()  # type: ignore[no-any-return]
+    if isinstance(value, Tensor) or not hasattr(value, "__float__") or np.size(value) != 1:
+        raise ValueError(f"{name} must be one number, such as a mean; got {value!r:.60}.")
+    return float(np.reshape(value, ()))

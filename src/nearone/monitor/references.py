@@ -1,0 +1,45 @@
+"""The points that the measures are taken against."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nearone.optim import shards
+from nearone.optim.entries import Entry
+
+Reference = Mapping[str, Any] | Iterable[Tensor]
+
+
+def resolve(
+    reference: Reference, entries: Sequence[Entry], needed: Iterable[int]
+) -> dict[int, Tensor]:
+    """The reference's tensor for each position that it has. It must have the `needed` ones."""
+    if isinstance(reference, Mapping):
+        found = {e.position: reference[e.name] for e in entries if e.name in reference}
+        for position in sorted(set(needed) - found.keys()):
+            raise ValueError(
+                f"The reference has no entry {entries[position].name!r}. Give the monitor the "
+                "`model` whose state_dict this is, or give a list in the optimizer's order."
+            )
+    else:
+        found = dict(enumerate([reference] if isinstance(reference, Tensor) else reference))
+        if len(found) != len(entries):
+            raise ValueError(
+                f"The reference has {len(found)} tensors and the optimizer {len(entries)}. "
+                "Give one for each parameter, in the optimizer's order."
+            )
+    return {position: _checked(tensor, entries[position]) for position, tensor in found.items()}
+
+
+def _checked(tensor: Any, entry: Entry) -> Tensor:
+    parameter = entry.parameter
+    if not isinstance(tensor, Tensor) or tensor.shape != parameter.shape:
+        got = tuple(tensor.shape) if isinstance(tensor, Tensor) else type(tensor).__name__
+        raise ValueError(
+            f"The reference for {entry.name} must be a tensor of shape {tuple(parameter.shape)}, "
+            f"got {got}."
+        )
+    wide = tensor.detach().to(torch.promote_types(tensor.dtype, parameter.dtype))
+    return shards.spread_like(wide, parameter)

@@ -1,0 +1,163 @@
+"""The vectors that the monitor keeps for each parameter that is being trained."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nearone.kernels.eager import TORCH_REDUCE, slices
+from nearone.kernels.program import EMPTY_TOTAL, REDUCE, Floats, Totals, real_view
+from nearone.monitor.statistics import Statistics
+from nearone.optim.entries import Entry
+from nearone.optim.shards import Spread, local
+
+Track = dict[str, Tensor]
+
+_COLD = ("origin", "first_w", "head_gradient_sum", "head_momentum_sum")
+"""Vectors of the full level that no step touches."""
+_POSITIONS = ("anchor", "lowest", "highest", "origin")
+"""Vectors that hold values of the weights. The others are sums, which start at 0."""
+
+
+def _dtype(name: str, parameter: Tensor) -> torch.dtype:
+    exact = name in _POSITIONS
+    return parameter.dtype if exact else torch.promote_types(parameter.dtype, torch.float32)
+
+
+def _like(name: str, parameter: Tensor) -> Tensor:
+    return torch.zeros_like(parameter, dtype=_dtype(name, parameter))
+
+
+class Tracks:
+    """A parameter gets its track at its first step, so frozen layers take no memory."""
+
+    def __init__(self, statistics: Statistics, model: torch.nn.Module | None) -> None:
+        self._model, self._full = model, statistics.full
+        self._hot = statistics.vectors
+        self._saved = tuple(n for n in self._hot if n != "reference") + _COLD * statistics.full
+        self.entries: Sequence[Entry] = []
+        self.spread = Spread([])
+        self.unweighted: set[int] = set()
+        """The tracks that have not moved yet, and so have no `first_w`."""
+        self.by_position: dict[int, Track] = {}
+        self.reference: Mapping[int, Tensor] = {}
+
+    def follow(self, entries: Sequence[Entry]) -> dict[int, int]:
+        """Take the optimizer's new list of parameters. Returns where each old position went."""
+        places = {id(entry.parameter): entry.position for entry in entries}
+        moves = {old.position: places.get(id(old.parameter), old.position) for old in self.entries}
+        moved = {moves[position]: track for position, track in self.by_position.items()}
+        for position, track in self.by_position.items():
+            new = moves[position]
+            stays = new < len(entries) and entries[new].parameter.shape == track["anchor"].shape
+            if not (stays and moved[new] is track):
+                raise ValueError(
+                    f"{self.entries[position].name} was removed or resized, so the measures have "
+                    "no meaning from here on. Close the monitor first, and start a new one after."
+                )
+        self.reference = {moves[position]: x for position, x in self.reference.items()}
+        self.unweighted = {moves[position] for position in self.unweighted}
+        names = {id(p): name for name, p in self._model.named_parameters()} if self._model else {}
+        self.entries = [e._replace(name=names.get(id(e.parameter), e.name)) for e in entries]
+        self.by_position, self.spread = moved, Spread([entry.parameter for entry in entries])
+        return moves
+
+    def vectors(self, entry: Entry) -> Track:
+        """This process's part of the vectors that a step uses, laid out like the parameter."""
+        parameter = entry.parameter.detach()
+        track = self.by_position.setdefault(entry.position, {})
+        if not track:
+            if self._full:
+                self.unweighted.add(entry.position)
+            for name in self._saved:
+                track[name] = _like(name, parameter)
+                if name in _POSITIONS:
+                    track[name].copy_(parameter)
+        elif not _fits(track["anchor"], parameter):
+            track |= {name: _like(name, parameter).copy_(old) for name, old in track.items()}
+        if "reference" in self._hot and "reference" not in track:
+            given = self.reference.get(entry.position, parameter)
+            track["reference"] = _like("reference", parameter).copy_(given)
+        return {name: local(track[name]) for name in self._hot}
+
+    def keep_first_w(self, position: int) -> None:
+        track = self.by_position[position]
+        track["first_w"].copy_(track["w"])
+        self.unweighted.remove(position)
+
+    def move_anchor(self) -> None:
+        for position, track in self.by_position.items():
+            track["anchor"].copy_(self.entries[position].parameter)
+
+    def parts(self, position: int, reference: Tensor | None = None) -> Iterator[SimpleNamespace]:
+        """Slices of a track, with the `weights` and a `reference`, which is those by default."""
+        track = self.by_position[position]
+        weights = self.entries[position].parameter.detach().to(track["anchor"].device)
+        given = weights if reference is None else reference.to(weights.device)
+        vectors = {**track, "weights": weights, "reference": given}
+        for _, part in slices({name: real_view(local(x)) for name, x in vectors.items()}):
+            if part["anchor"].numel():
+                yield SimpleNamespace(**part)
+
+    def reduce(
+        self,
+        terms: Callable[[SimpleNamespace], Sequence[Tensor]],
+        totals: Totals,
+        reference: Mapping[int, Tensor] | None = None,
+    ) -> dict[str, Floats]:
+        """For each total, an array by position. `terms` gives a slice's terms in the same order."""
+        kinds = list(totals.values())
+        table = np.array([[EMPTY_TOTAL[kind]] * len(self.entries) for kind in kinds])
+        for position in self.by_position:
+            rows = [
+                torch.stack([TORCH_REDUCE[k](x) for k, x in zip(kinds, terms(part), strict=True)])
+                for part in self.parts(position, reference[position] if reference else None)
+            ]
+            if rows:
+                columns = zip(kinds, torch.stack(rows).T.tolist(), strict=True)
+                table[:, position] = [REDUCE[kind].reduce(column) for kind, column in columns]
+        return dict(zip(totals, self.spread.combine(table, kinds), strict=True))
+
+    def inventory(self) -> dict[str, list[int]]:
+        return {"tracked": sorted(self.by_position), "unweighted": sorted(self.unweighted)}
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The same keys at every step, as torch.distributed.checkpoint needs."""
+        saved = {}
+        for parameter, position, *_ in self.entries:
+            track = self.by_position.get(position)
+            if track or parameter.requires_grad:
+                for name in self._saved:
+                    vector = track[name].clone() if track else _like(name, parameter.detach())
+                    saved[f"{position}/{name}"] = vector
+        return saved
+
+    def load(
+        self, saved: Mapping[str, Tensor], positions: list[int], unweighted: list[int]
+    ) -> None:
+        """Take the tracks of a checkpoint, or raise and change nothing."""
+        for position in positions:
+            shape = saved[f"{position}/anchor"].shape
+            if position >= len(self.entries) or self.entries[position].parameter.shape != shape:
+                raise ValueError(
+                    f"The monitor's checkpoint has a tensor of shape {tuple(shape)} at position "
+                    f"{position}, and this optimizer has not. Use a checkpoint of this model."
+                )
+        self.unweighted = set(unweighted)
+        self.by_position = {
+            position: {
+                name: _like(name, self.entries[position].parameter.detach()).copy_(
+                    saved[f"{position}/{name}"]
+                )
+                for name in self._saved
+            }
+            for position in positions
+        }
+
+
+def _fits(anchor: Tensor, parameter: Tensor) -> bool:
+    wanted = torch.empty_like(local(parameter), device="meta")
+    same = (anchor.dtype, anchor.device) == (parameter.dtype, parameter.device)
+    return same and local(anchor).stride() == wanted.stride()
