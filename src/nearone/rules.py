@@ -86,15 +86,15 @@ def _ratio(xp: Namespace, numerator: Array, h: Array) -> Array:
     return xp.where(h == 0.0, 0.0, numerator / h)
 
 
-def _fade(xp: Namespace, old: Array, gap: Array, addition: Array) -> Array:
+def _fade(xp: Namespace, old: Array, gap: Array, addition: Array, *, capped: bool = False) -> Array:
     """(1 - gap) old + addition.
 
     A small gap is subtracted, since 1 - gap would round. A large one is not, since old - old would
-    swamp the addition. The cap keeps an average that has overflowed at inf, and not at NaN.
+    swamp the addition. `capped` keeps an average that has overflowed at inf, and not at NaN.
     """
     small = gap < 0.5
     kept, dropped = xp.where(small, 1.0, 1.0 - gap), xp.where(small, gap, 0.0)
-    return kept * old + (addition - dropped * xp.capped(old))
+    return kept * old + (addition - dropped * (xp.capped(old) if capped else old))
 
 
 def _mean(xp: Namespace, old: Array, gap: Array, x: Array) -> Array:
@@ -102,7 +102,7 @@ def _mean(xp: Namespace, old: Array, gap: Array, x: Array) -> Array:
 
 
 def _mean_square(xp: Namespace, old: Array, gap: Array, x: Array) -> Array:
-    return _fade(xp, old, gap, gap * x * x)
+    return _fade(xp, old, gap, gap * x * x, capped=True)
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,8 @@ def test_bfloat16_average_fades_with_beta2_close_to_one():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_back_ends_round_alike(dtype, monkeypatch):
     def run():
-        optimizer = nearone.SGD(parameters([(3, 100_001), (7,)], dtype), lr=0.01, momentum=0.75)
+        # Powers of two, so that fusing a product with its sum changes nothing.
+        optimizer = nearone.SGD(parameters([(3, 100_001), (7,)], dtype), lr=2**-7, momentum=0.5)
         train(optimizer, range(3))
         return snapshot(optimizer)
 

@@ -32,7 +32,10 @@ def noise(xp: Namespace, site: Site, tick: Array, stream: int) -> Array:
 
 
 def round_stochastically(xp: Namespace, x: Array, dtype: torch.dtype, noise: Array) -> Array:
-    """One of the two values of `dtype` next to `x`, chosen so that the mean is `x`."""
+    """One of the two values of `dtype` next to `x`, chosen so that the mean is `x`.
+
+    The dither can carry a NaN's payload into its sign bit, and leave a zero.
+    """
     dropped = _DROPPED_BITS[dtype]
     dither = (noise >> (32 - dropped)) & (2**dropped - 1)
 
@@ -46,5 +49,4 @@ def round_stochastically(xp: Namespace, x: Array, dtype: torch.dtype, noise: Arr
         lift = xp.where(abs(x) < _SMALLEST_NORMAL_FLOAT16, _SMALLEST_NORMAL_FLOAT16, 0.0)
         magnitude = truncated(abs(x) + lift) - lift
         rounded = xp.from_bits(xp.to_bits(magnitude) | (xp.to_bits(x) & _SIGN_BIT))
-    # The dither could carry a NaN's payload into its sign bit, and leave a number.
-    return xp.stand_in(xp.where(x == x, rounded, x), x)
+    return xp.stand_in(rounded, x)

@@ -26,16 +26,36 @@ class Value:
     ) -> None:
         self.operation, self.kind, self.operands, self.label = operation, kind, operands, label
 
-    __add__ = __radd__ = _operator("add")
     __mul__ = __rmul__ = _operator("multiply")
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swap=True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swap=True)
     __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
     __rshift__ = _operator("shift")
     __lt__, __gt__ = _operator("less", kind="bool"), _operator("less", swap=True, kind="bool")
     __eq__ = _operator("equal", kind="bool")
 
+    def __add__(self, other: Any) -> "Value":
+        """A product is fused with its sum here, by the formula's shape alone.
+
+        Left to a compiler, that would depend on what else uses the product, and so a monitor could
+        change the weights' last bits.
+        """
+        other = _lift(other, self.kind)
+        for product, rest in (self, other), (other, self):
+            if product.operation == "multiply" and self.kind == "float":
+                return Value("multiply_add", "float", (*product.operands, rest))
+        return Value("add", self.kind, (self, other))
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Any) -> "Value":
+        return self + -_lift(other)
+
+    def __rsub__(self, other: Any) -> "Value":
+        return _lift(other) - self
+
     def __neg__(self) -> "Value":
+        if self.operation == "multiply":
+            return Value("multiply", self.kind, (-self.operands[0], self.operands[1]))
         return Value("negate", self.kind, (self,))
 
     def __abs__(self) -> "Value":
@@ -83,7 +103,8 @@ class ProgramTrace(NamedTuple):
     """Values in terms of the leaves "vector" and "coefficient", by position, and the `Site`."""
 
     stores: dict[int, Value]
-    terms: list[Value]
+    totals: list[Value]
+    """The running totals after one more element, from the leaves "total" before it."""
 
 
 def _leaves(operation: str, names: Iterable[str]) -> dict[str, Value]:
@@ -100,10 +121,13 @@ def trace_program(program: Program) -> ProgramTrace:
     vectors = _leaves("vector", dict(program.dtypes))
     k = Coefficients(**_leaves("coefficient", Coefficients._fields))
     site = Site(Value("tensor", "int"), Value("element", "int"))
-    stores, terms = program.apply(_Recorder(), vectors, k, site)
+    xp, before = _Recorder(), _leaves("total", program.totals)
+    stores, terms = program.apply(xp, vectors, k, site)
+    # Extremes pass over a NaN; sums report it.
+    take_in = {"sum": Value.__add__, "max": xp.maximum, "min": xp.minimum}
     return ProgramTrace(
         {vectors[name].label: _lift(value) for name, value in stores.items()},
-        [_lift(terms[name]) for name in program.totals],
+        [take_in[kind](_lift(terms[name]), before[name]) for name, kind in program.totals.items()],
     )
 
 

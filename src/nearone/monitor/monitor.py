@@ -121,6 +121,19 @@ class Monitor:
         for name, number in numbers.items():
             self._observer.log(name, number)
 
+    def figures(self) -> dict[str, float]:
+        """The latest step's columns, and the last whole window's numbers as "window/...".
+
+        It is for a logger, and leaves out what is NaN or unknown. For a sharded model the step is
+        the last window's last, so that asking is no collective.
+        """
+        if not self._tracks.spread:
+            self._observer.digest()
+        figures, window = dict(self._observer.latest), self.last_window or {}
+        for name in ("gradient_measure", "momentum_measure", "cooldown_gain"):
+            figures[f"window/{name}"] = math.nan if window.get(name) is None else window[name]
+        return {name: value for name, value in figures.items() if not math.isnan(value)}
+
     def cooldown_gain(self) -> float | None:
         """An estimate of the loss that decaying the rate to zero would gain.
 
@@ -243,6 +256,8 @@ def _unwrapped(optimizer: Any) -> Optimizer:
 
 
 def _loggable(name: str, value: Any) -> float | Tensor:
+    if isinstance(value, float | int):
+        return value
     if isinstance(value, Tensor) and value.numel() == 1:
         value = shards.local(value.detach())
         return value.item() if value.is_cpu else value.clone()  # type: ignore[no-any-return]

@@ -42,8 +42,6 @@ class StepObserver:
     ) -> None:
         self.statistics, self.tracks, self.recorder, self.info = statistics, tracks, recorder, info
         self.lock = threading.RLock()
-        self.latest: dict[str, float] = {}
-        """The columns of the last step that has been digested."""
         self._steps: deque[tuple[float, Results]] = deque()
         self._logs: deque[tuple[str, int, float | Tensor]] = deque()
         self.finished = threading.Event()
@@ -79,6 +77,8 @@ class StepObserver:
     def resume(self, course: Course) -> None:
         self.course, self.step_count = course, course.steps
         self._clock_start: float | None = None
+        self.latest: dict[str, float] = {}
+        """The columns of the last step that has been digested."""
 
     def planned(self, entries: Sequence[Entry], groups: GroupTable) -> None:
         if len({id(entry.parameter) for entry in entries}) < len(entries):

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nearone.kernels import layout
 from nearone.kernels.eager import TORCH_REDUCE, slices
 from nearone.kernels.program import EMPTY_TOTAL, REDUCE, Floats, Totals, real_view
 from nearone.monitor.statistics import Statistics
@@ -19,6 +20,10 @@ _COLD = ("origin", "first_w", "head_gradient_sum", "head_momentum_sum")
 """Vectors of the full level that no step touches."""
 _POSITIONS = ("anchor", "lowest", "highest", "origin")
 """Vectors that hold values of the weights. The others are sums, which start at 0."""
+_PAGE = 4096
+_PAGE_OFFSETS = {
+    name: 384 * place for place, name in enumerate(Statistics(True, True).vectors, start=1)
+}
 
 
 def _dtype(name: str, parameter: Tensor) -> torch.dtype:
@@ -27,7 +32,24 @@ def _dtype(name: str, parameter: Tensor) -> torch.dtype:
 
 
 def _like(name: str, parameter: Tensor) -> Tensor:
-    return torch.zeros_like(parameter, dtype=_dtype(name, parameter))
+    dtype = _dtype(name, parameter)
+    if (
+        not (layout.is_plain(parameter) and parameter.is_cpu and name in _PAGE_OFFSETS)
+        or parameter.numel() < _PAGE
+    ):
+        return torch.zeros_like(parameter, dtype=dtype)
+    # Large tensors all start at the same place in a page. A dozen of them, read in step, would
+    # compete for one set of the CPU's cache.
+    # NumPy's memory, unlike torch's, comes in huge pages where the system has them.
+    size = parameter.numel() * dtype.itemsize
+    memory = np.empty(size + _PAGE, np.uint8)
+    start = (_PAGE_OFFSETS[name] - memory.ctypes.data) % _PAGE
+    flat = torch.from_numpy(memory[start : start + size]).view(dtype).zero_()
+    return flat.as_strided(parameter.shape, _dense_strides(parameter))
+
+
+def _dense_strides(parameter: Tensor) -> tuple[int, ...]:
+    return torch.empty_like(parameter, device="meta").stride()
 
 
 class Tracks:
@@ -158,6 +180,5 @@ class Tracks:
 
 
 def _fits(anchor: Tensor, parameter: Tensor) -> bool:
-    wanted = torch.empty_like(local(parameter), device="meta")
     same = (anchor.dtype, anchor.device) == (parameter.dtype, parameter.device)
-    return same and local(anchor).stride() == wanted.stride()
+    return same and local(anchor).stride() == _dense_strides(local(parameter))

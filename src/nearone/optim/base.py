@@ -142,7 +142,7 @@ class Optimizer(torch.optim.Optimizer):
         if self._observer is None and len(work.fused) == 1 and not work.eager:
             stepping.run(plan, work)  # one native call, which nothing can interrupt
             return
-        with interrupts.deferred():
+        with interrupts.Deferred():
             results = stepping.run(plan, work)
             if self._observer:
                 self._observer.stepped(results, work.gradients)

@@ -1,24 +1,28 @@
 """Hold back Ctrl-C until a step of several parts is whole."""
 
-import signal
+import _signal  # type: ignore[import-not-found]  # `signal` adds 25 µs of enum look-ups a step
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 
-@contextmanager
-def deferred() -> Iterator[None]:
-    """Otherwise a checkpoint saved on the way out could hold half a step."""
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield  # Python raises nothing here
-        return
-    caught: list[tuple[int, Any]] = []
-    signal.signal(signal.SIGINT, lambda number, frame: caught.append((number, frame)))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if caught:
-            handler(*caught[0])
+class Deferred:
+    """Without this, a checkpoint that is saved on the way out could hold half a step."""
+
+    def __enter__(self) -> None:
+        self._caught: tuple[Any, ...] = ()
+        self._handler = _signal.getsignal(_signal.SIGINT)
+        # Python raises KeyboardInterrupt only in the main thread, from a handler of its own.
+        self._holds = (
+            callable(self._handler) and threading.get_ident() == threading.main_thread().ident
+        )
+        if self._holds:
+            _signal.signal(_signal.SIGINT, self._catch)
+
+    def _catch(self, *arguments: Any) -> None:
+        self._caught = arguments
+
+    def __exit__(self, *_: object) -> None:
+        if self._holds:
+            _signal.signal(_signal.SIGINT, self._handler)
+        if self._caught:
+            self._handler(*self._caught)

@@ -75,6 +75,8 @@ class StepProgram:
             if dtypes[name].itemsize == 2:
                 noise = rounding.noise(xp, site, k.tick, stream)
                 stores[name] = rounding.round_stochastically(xp, exact, dtypes[name], noise)
+        if dtypes[WEIGHTS].itemsize == 2:  # a NaN anywhere reaches the weight, where it must show
+            stores[WEIGHTS] = xp.where(update.after == update.after, stores[WEIGHTS], update.after)
         if self.statistics is None:
             return stores, {}
         update = update._replace(after=stores[WEIGHTS])

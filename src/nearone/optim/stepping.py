@@ -1,7 +1,7 @@
 """Carry out the work of one step."""
 
 import numpy as np
-from torch.autograd.graph import increment_version
+import torch
 
 from nearone.kernels import eager
 from nearone.kernels.program import Task
@@ -15,7 +15,7 @@ def run(plan: Plan, work: Work) -> Results:
         written = fused.pick(plan.parameters)
         if 0 in addresses:
             written = [p for p, address in zip(written, addresses, strict=True) if address]
-        increment_version(written)
+        torch._C._increment_version(written)
         results.append((fused.positions, fused.step.run(addresses)))
     for task, gradient in work.eager:
         method = plan.groups.readings[task.group].method

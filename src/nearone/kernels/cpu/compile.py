@@ -73,8 +73,7 @@ def compile_loop(program: Program) -> Any:
     dtypes = [dtype for _, dtype in program.dtypes]
     working = working_dtype(program.dtypes)
     reductions = list(program.totals.values())
-    # Many running totals would not fit in the registers twice over.
-    width = (_CACHE_LINE // 2 if len(reductions) > 1 else _CACHE_LINE) // working.itemsize
+    width = _width(program)
 
     def emit(
         builder: Any,
@@ -100,18 +99,20 @@ def compile_loop(program: Program) -> Any:
                 emitters = lanes.emitters() | {
                     "vector": lambda x: lanes.load(addresses[x.label], dtypes[x.label], index),
                     "coefficient": lambda x: coefficient(lanes, x.label),
+                    "total": lambda x: builder.load(slots[x.label]),
                     "tensor": lambda _: lanes.spread(builder.trunc(position, INT32)),
                     "element": lambda _: lanes.positions(index),
                 }
-                if lanes.count > 1:
-                    for address, dtype in zip(addresses, dtypes, strict=True):
-                        ahead = builder.add(index, INT64(_PREFETCH_BYTES // dtype.itemsize))
-                        lanes.prefetch(address, dtype, ahead)
-                results = iter(replay([*trace.stores.values(), *trace.terms], emitters))
+                for address, dtype in zip(addresses, dtypes, strict=True):
+                    for line in range(0, lanes.count * dtype.itemsize, _CACHE_LINE):
+                        if lanes.count > 1:
+                            ahead = INT64((_PREFETCH_BYTES + line) // dtype.itemsize)
+                            lanes.prefetch(address, dtype, builder.add(index, ahead))
+                results = iter(replay([*trace.stores.values(), *trace.totals], emitters))
                 for vector in trace.stores:
                     lanes.store(next(results), addresses[vector], dtypes[vector], index)
-                for slot, reduction in zip(slots, reductions, strict=True):
-                    builder.store(lanes.combine(reduction, builder.load(slot), next(results)), slot)
+                for slot in slots:
+                    builder.store(next(results), slot)
             return [builder.load(slot) for slot in slots]
 
         with _subnormals_flushed(builder):
@@ -123,6 +124,15 @@ def compile_loop(program: Program) -> Any:
                 scalar.store(total, out, torch.float64, INT64(index))
 
     return _native(emit)
+
+
+def _width(program: Program) -> int:
+    """Elements an iteration: one register's worth, unless more were measured to be faster."""
+    register_bytes = 64 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 32
+    packs = any(dtype.itemsize == 2 for _, dtype in program.dtypes)
+    # Packing to 16 bits is quicker by pairs, and a lone sum would wait on its own last addition.
+    registers = 4 if len(program.totals) == 1 or (packs and not program.totals) else 1
+    return registers * register_bytes // working_dtype(program.dtypes).itemsize
 
 
 def _across(scalar: Lanes, reduction: str, lanes: Any) -> Any:

@@ -1,7 +1,7 @@
 """Traced operations as SIMD instructions, in the LLVM IR that Numba compiles.
 
-The vectors are explicit, so nothing hangs on the auto-vectoriser, and no operation is reordered or
-contracted: a weight comes out the same whatever else its loop computes.
+The vectors are explicit, so nothing hangs on the auto-vectoriser, and no operation is reordered:
+a weight comes out the same whatever else its loop computes.
 """
 
 from collections.abc import Callable
@@ -103,7 +103,7 @@ class Lanes:
         return lambda _, *operands: self._call(full_name, *operands)
 
     def combine(self, reduction: str, total: Any, term: Any) -> Any:
-        """Take a term into a running total. Extremes pass over NaN; sums report it."""
+        """The total of two totals."""
         if reduction == "sum":
             return self.builder.fadd(total, term)
         beats = self.builder.fcmp_ordered(">" if reduction == "max" else "<", term, total)
@@ -125,7 +125,7 @@ class Lanes:
         return {
             "constant": constant,
             "add": by_kind(b.fadd, b.add),
-            "subtract": by_kind(b.fsub, b.sub),
+            "multiply_add": self._intrinsic("fmuladd"),
             "multiply": by_kind(b.fmul, b.mul),
             "divide": lambda _, x, y: b.fdiv(x, y),
             "negate": lambda _, x: b.fneg(x),
