@@ -8,6 +8,8 @@ from importlib import import_module, metadata
 COMMANDS = {
     "demo": "train a small transformer, beside torch's AdamW",
     "report": "summarise recorded runs, and draw them in one HTML file",
+    "advise": "find the learning rate for a workload, from short probes",
+    "study": "put the paper's claims to the test on a workload",
     "bound": "evaluate a bound of the paper",
 }
 
