@@ -8,6 +8,7 @@ from nearone.optim.classic import SGD, Adagrad, RMSprop
 from nearone.optim.relatives import AdaBelief, AdaFom, GenericAdam, Padam, Yogi
 from nearone.record import RecordError, Run, load_run
 from nearone.theorems import theorem_settings
+from nearone.workloads import Workload
 
 __all__ = [
     "SGD",
@@ -23,6 +24,7 @@ __all__ = [
     "RMSprop",
     "RecordError",
     "Run",
+    "Workload",
     "Yogi",
     "load_run",
     "theorem_settings",

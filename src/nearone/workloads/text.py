@@ -1,10 +1,19 @@
 """Next-character prediction with a small transformer."""
 
+from functools import partial
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.data import Subset
+
+from nearone.workloads.workload import Workload
+
+CONTEXT = 32
+_HELD_OUT = 0.1
+_FEWEST_CHARACTERS = 1000
 
 
 def python_documentation() -> str:
@@ -68,3 +77,33 @@ def next_character_loss(model: nn.Module, batch: tuple[Tensor, ...]) -> Tensor:
     """Cross-entropy in nats a character."""
     inputs, targets = batch
     return functional.cross_entropy(model(inputs).flatten(0, 1).float(), targets.flatten())
+
+
+def transformer(path: Path | None = None) -> Workload:
+    """The demo's model on a UTF-8 text, by default Python's documentation.
+
+    The last tenth is held out, and no run of characters crosses into it.
+    """
+    text = python_documentation() if path is None else _read(path)
+    data = Characters(text, CONTEXT)
+    cut = int(len(text) * (1 - _HELD_OUT))
+    return Workload(
+        partial(CharTransformer, len(data.alphabet), CONTEXT),
+        Subset(data, range(cut - CONTEXT)),
+        next_character_loss,
+        validation=Subset(data, range(cut, len(data), CONTEXT)),
+        eval_batch_size=64,
+        name="transformer",
+    )
+
+
+def _read(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
+    if len(text) < _FEWEST_CHARACTERS:
+        raise ValueError(
+            f"{path} has {len(text)} characters. Give a text of at least {_FEWEST_CHARACTERS:,}."
+        )
+    return text

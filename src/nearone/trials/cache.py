@@ -1,0 +1,83 @@
+"""Keeping finished trials, under keys that change with all that their outcome depends on."""
+
+import pickle
+import uuid
+from importlib import metadata
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Subset
+
+from nearone.trials.digest import digest
+from nearone.workloads.batches import columns, samples
+from nearone.workloads.randomness import seeded
+from nearone.workloads.workload import Workload
+
+_SAMPLES_READ = 1024
+
+
+def fingerprint(workload: Workload) -> str:
+    """A digest of the workload's code and data, and of the model that it builds."""
+    data = [part for part in (workload.dataset, workload.validation) if part is not None]
+    with seeded(0, workload.device):
+        model = workload.build()  # its weights may come from a file
+        read = [_spread_of(part) for part in data]
+    code = digest(workload.model, model, workload.loss, workload.collate)
+    versions = metadata.version("nearone"), str(torch.__version__)
+    settings = str(workload.device), workload.eval_batch_size
+    return digest(code, digest(data, files=True), read, versions, settings)
+
+
+def _spread_of(data: Any) -> list[str]:
+    """Samples from all over a data set that may hold them elsewhere than in itself."""
+    whole = data
+    while type(whole) is Subset:
+        whole = whole.dataset
+    if columns(whole):
+        return []
+    indices = np.linspace(0, len(data) - 1, min(len(data), _SAMPLES_READ), dtype=int).tolist()
+    return [digest(samples(data, [index])) for index in indices]
+
+
+class Cache:
+    """Outcomes by key: pickles in a folder, or without one in memory."""
+
+    def __init__(self, folder: str | PathLike[str] | None) -> None:
+        self._folder = None if folder is None else Path(folder)
+        self._memory: dict[str, bytes] = {}
+
+    def prepare(self) -> None:
+        """Fail now, and not after the first trial."""
+        if self._folder:
+            try:
+                self._folder.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise OSError(
+                    f"Cannot keep trials in {self._folder}: {error.strerror}. Name another folder."
+                ) from error
+
+    def load(self, keys: list[str]) -> dict[str, Any]:
+        """Those that it has."""
+        found = {}
+        for key in keys:
+            try:
+                content = self._path(key).read_bytes() if self._folder else self._memory[key]
+                found[key] = pickle.loads(content)
+            except Exception:  # missing, damaged or of a class that is gone: it runs again
+                continue
+        return found
+
+    def save(self, key: str, outcome: object) -> None:
+        content = pickle.dumps(outcome)
+        if self._folder:  # renamed when whole, as other searches may share the folder
+            partial = self._folder / f"{uuid.uuid4().hex}.partial"
+            partial.write_bytes(content)
+            partial.replace(self._path(key))
+        else:
+            self._memory[key] = content
+
+    def _path(self, key: str) -> Path:
+        return Path(self._folder or "", f"{key[:40]}.pickle")

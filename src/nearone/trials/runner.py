@@ -1,0 +1,182 @@
+"""`Runner`: many trials, here or through joblib, with the same results wherever they run."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from os import PathLike
+from typing import Any, TypeVar, overload
+
+import torch
+
+from nearone.trials.cache import Cache, fingerprint
+from nearone.trials.digest import digest
+from nearone.trials.training import Result, Training
+from nearone.trials.trial import Trial
+from nearone.workloads.randomness import seeded
+from nearone.workloads.workload import Workload, check_count
+
+Outcome = TypeVar("Outcome")
+Procedure = Callable[[Training], Any]
+
+# Random streams belong to the process, and a Dask worker may run tasks on several threads.
+_ONE_AT_A_TIME = threading.RLock()
+_BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} left{postfix}"
+
+
+class Runner:
+    """Runs trials, and keeps those that finish.
+
+    Args:
+        jobs: the trials at a time on this machine, a process each. -1 is one for each core.
+        scheduler: the address of a Dask scheduler, whose workers then run the trials.
+        cache: a folder that keeps finished trials, as pickles, for later searches. Without one
+            they last as long as the runner.
+        threads: torch's threads in each trial. It does not follow `jobs`, because another number
+            of threads rounds sums differently.
+        progress: show a bar with the time left, on stderr.
+    """
+
+    def __init__(
+        self,
+        jobs: int = 1,
+        *,
+        scheduler: str | None = None,
+        cache: str | PathLike[str] | None = None,
+        threads: int = 1,
+        progress: bool = True,
+    ) -> None:
+        if jobs != -1:
+            check_count("jobs, unless -1 for every core,", jobs)
+        check_count("threads", threads)
+        self.jobs, self.scheduler, self.threads, self.progress = jobs, scheduler, threads, progress
+        self._cache = Cache(cache)
+        self.trials_run = 0  # those that were not in the cache
+
+    @overload
+    def run(
+        self, workload: Workload, trials: Iterable[Trial], *, label: str | None = None
+    ) -> list[Result]: ...
+    @overload
+    def run(
+        self,
+        workload: Workload,
+        trials: Iterable[Trial],
+        procedure: Callable[[Training], Outcome],
+        *,
+        label: str | None = None,
+    ) -> list[Outcome]: ...
+    def run(
+        self,
+        workload: Workload,
+        trials: Iterable[Trial],
+        procedure: Procedure = Training.run,
+        *,
+        label: str | None = None,
+    ) -> list[Any]:
+        """The outcome of each trial, in their order.
+
+        `procedure(training)` calls `training.run()`, with what it likes around it and in its
+        hooks, and returns anything that pickles. Its code and the values that it holds (as a
+        closure or a `functools.partial`) are part of what identifies a trial.
+        """
+        from tqdm import tqdm
+
+        trials = list(trials)
+        self._cache.prepare()
+        with _ONE_AT_A_TIME:
+            common = digest(fingerprint(workload), procedure, self.threads)
+        keys = [digest(common, _canonical(trial)) for trial in trials]
+        outcomes = self._cache.load(keys)
+        waiting = {key: t for key, t in zip(keys, trials, strict=True) if key not in outcomes}
+        count, steps_done = len(waiting), 0
+        with tqdm(
+            total=sum(trial.steps for trial in waiting.values()),
+            desc=label or workload.name,
+            bar_format=_BAR,
+            disable=not (self.progress and waiting),
+            leave=False,
+            mininterval=0.5,
+            smoothing=0,
+        ) as bar:
+
+            def report(steps: int) -> None:
+                bar.update(steps_done + steps - bar.n)
+
+            finished = self._execute(workload, waiting, procedure, report)
+            for number, (key, outcome) in enumerate(finished, start=1):
+                self._cache.save(key, outcome)
+                outcomes[key] = outcome
+                self.trials_run += 1
+                steps_done += waiting[key].steps
+                bar.set_postfix_str(f"{number} of {count} trials done", refresh=False)
+                report(0)
+        return [outcomes[key] for key in keys]
+
+    def _execute(
+        self,
+        workload: Workload,
+        trials: dict[str, Trial],
+        procedure: Procedure,
+        report: Callable[[int], None],
+    ) -> Iterator[tuple[str, Any]]:
+        """Each key with its outcome, as they finish."""
+        tasks = [(key, workload, trial, procedure, self.threads) for key, trial in trials.items()]
+        if not tasks or (self.scheduler is None and (self.jobs == 1 or len(tasks) == 1)):
+            yield from (_perform(*task, report) for task in tasks)
+            return
+        import joblib  # type: ignore[import-untyped]
+
+        with _cluster(self.scheduler):
+            jobs = self.jobs if self.scheduler is None else -1
+            parallel = joblib.Parallel(jobs, return_as="generator_unordered", batch_size=1)
+            yield from parallel(joblib.delayed(_perform)(*task) for task in tasks)
+
+
+def _canonical(trial: Trial) -> Trial:
+    """Equal trials in one spelling."""
+    betas = trial.betas and (float(trial.betas[0]), float(trial.betas[1]))
+    keywords = dict(sorted(trial.keywords.items()))
+    return replace(trial, lr=float(trial.lr), betas=betas, keywords=keywords)
+
+
+def _perform(
+    key: str,
+    workload: Workload,
+    trial: Trial,
+    procedure: Procedure,
+    threads: int,
+    report: Callable[[int], None] | None = None,
+) -> tuple[str, Any]:
+    with _ONE_AT_A_TIME, seeded(trial.seed, workload.device):
+        before = torch.get_num_threads()
+        torch.set_num_threads(threads)
+        try:
+            return key, procedure(Training(workload, trial, report))
+        finally:
+            torch.set_num_threads(before)
+
+
+@contextmanager
+def _cluster(scheduler: str | None) -> Iterator[None]:
+    """Point joblib at the Dask cluster, if there is one."""
+    if scheduler is None:
+        yield
+        return
+    import joblib
+
+    try:
+        from distributed import Client
+    except ImportError as error:
+        raise ImportError(
+            'A scheduler needs Dask. In nearone\'s clone, run: pip install ".[dask]"'
+        ) from error
+    try:
+        client = Client(scheduler)  # type: ignore[no-untyped-call]
+    except OSError as error:
+        raise OSError(
+            f"No Dask scheduler answers at {scheduler}. Check the address that `dask scheduler` "
+            "printed, or leave it out to run here."
+        ) from error
+    with client, joblib.parallel_config("dask", client=client):
+        yield

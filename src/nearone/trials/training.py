@@ -1,0 +1,174 @@
+"""The one training loop."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import median
+from time import perf_counter
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from nearone.trials.sampling import batch_indices
+from nearone.trials.trial import Trial
+from nearone.workloads.workload import Workload, trainable
+
+Status = Literal["finished", "reached", "diverged", "stopped"]
+Hook = Callable[[int, Tensor], object]
+
+_STEPS_A_REPORT = 16  # also how often an accelerator is made to wait for a look at the loss
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a trial ended.
+
+    Attributes:
+        status: "finished" all its steps, "reached" the target loss, "diverged", or was "stopped"
+            through `Training.stop`.
+        steps: how many it took.
+        curve: (steps taken, loss) at each evaluation. The last loss of a diverged trial is inf.
+        seconds: the wall time of the steps, without evaluations and hooks.
+        step_seconds: that of a typical step. Unlike `seconds` it leaves out compiling the kernel.
+    """
+
+    trial: Trial
+    status: Status
+    steps: int
+    curve: tuple[tuple[int, float], ...]
+    seconds: float
+    step_seconds: float
+
+    @property
+    def loss(self) -> float:
+        """At the end: on the validation set if the workload has one, and inf if it diverged."""
+        return self.curve[-1][1]
+
+    @property
+    def diverged(self) -> bool:
+        return self.status == "diverged"
+
+    @property
+    def samples_used(self) -> int:
+        """The samples that it trained on."""
+        return self.steps * self.trial.batch_size
+
+    def steps_to(self, loss: float) -> int | None:
+        """The first evaluated step with at most this loss, if any."""
+        return next((step for step, value in self.curve if value <= loss), None)
+
+
+class Training:
+    """A trial about to run, with its `model` and `optimizer`. `Runner` makes it, under the seed.
+
+    `curve` and `steps` grow while it runs, for hooks to read.
+    """
+
+    def __init__(
+        self, workload: Workload, trial: Trial, report: Callable[[int], object] | None = None
+    ) -> None:
+        self.workload, self.trial, self._report = workload, trial, report
+        self.model = workload.build()
+        self.optimizer = trial.build_optimizer(trainable(self.model))
+        self.curve: list[tuple[int, float]] = []
+        self.steps = 0
+        self._status: Status | None = None
+        self._durations: list[float] = []
+
+    def stop(self) -> None:
+        """From a hook: end the run after this step."""
+        self._status = self._status or "stopped"
+
+    def run(self, before_step: Hook | None = None, after_step: Hook | None = None) -> Result:
+        """Train. Each hook gets the step, counted from 0, and its batch's loss.
+
+        `before_step` sees the weights θ_k with their gradient in `.grad`. `after_step` sees
+        θ_(k+1), and any evaluation that was due.
+        """
+        if self.curve:
+            raise ValueError("This training has run already. Each trial runs once.")
+        if self.trial.eval_every:
+            self._evaluate()
+        with torch.enable_grad():
+            self._loop(before_step, after_step)
+        if self._status != "diverged" and (not self.curve or self.curve[-1][0] < self.steps):
+            self._evaluate()
+        times = self._durations
+        typical = median(times[1:] or times or [math.nan])
+        status = self._status or "finished"
+        return Result(self.trial, status, self.steps, tuple(self.curve), sum(times), typical)
+
+    def _loop(self, before_step: Hook | None, after_step: Hook | None) -> None:
+        workload, trial, optimizer = self.workload, self.trial, self.optimizer
+        fetch, indices = workload.fetcher(), batch_indices(len(workload.dataset), trial)
+        parameters = trainable(self.model)
+        on_cpu = torch.device(workload.device).type == "cpu"
+        scheduled = trial.schedule != "constant" or trial.warmup > 0
+        while self._status is None and (step := self.steps) < trial.steps:
+            start, due = perf_counter(), step % _STEPS_A_REPORT == 0
+            loss = self._batch_loss(fetch(next(indices)))
+            if loss is None or ((on_cpu or due) and not math.isfinite(loss.item())):
+                self._diverge()
+                return
+            for parameter in parameters:  # zero_grad's bookkeeping shows on a small model
+                parameter.grad = None
+            loss.backward()  # type: ignore[no-untyped-call]
+            if scheduled:
+                for group in optimizer.param_groups:
+                    group["lr"] = trial.lr * trial.rate_factor(step)
+            if before_step:
+                paused = perf_counter()
+                before_step(step, loss.detach())
+                start += perf_counter() - paused
+            optimizer.step()
+            self._durations.append(perf_counter() - start)
+            self.steps += 1
+            if trial.eval_every and self.steps % trial.eval_every == 0:
+                self._evaluate()
+            if after_step:
+                after_step(step, loss.detach())
+            if due and self._report:
+                self._report(self.steps)
+
+    def _batch_loss(self, batch: Any) -> Tensor | None:
+        """None if the weights are past giving one."""
+        try:
+            loss = self.workload.loss_of(self.model, batch)
+        except (RuntimeError, ValueError) as error:
+            self._blame_weights(error, lambda model: self.workload.loss_of(model, batch))
+            return None
+        if not self.steps and not loss.requires_grad:
+            raise ValueError(
+                "The loss does not depend on the model's weights. Compute it from the model that "
+                "loss(model, batch) is given, without detach() or no_grad()."
+            )
+        return loss
+
+    def _evaluate(self) -> None:
+        def loss_of(model: nn.Module) -> float:
+            return self.workload.evaluate(model, self.trial.eval_samples)
+
+        try:
+            loss = loss_of(self.model)
+        except (RuntimeError, ValueError) as error:
+            self._blame_weights(error, loss_of)
+            loss = math.inf
+        if not math.isfinite(loss):
+            self._diverge()
+            return
+        self.curve.append((self.steps, loss))
+        if self.trial.target_loss is not None and loss <= self.trial.target_loss:
+            self._status = "reached"
+
+    def _blame_weights(self, error: Exception, attempt: Callable[[nn.Module], object]) -> None:
+        """Some losses raise at a NaN. That is divergence if a new model passes the same call."""
+        if not self.steps or isinstance(error, torch.OutOfMemoryError):
+            raise error
+        attempt(self.workload.build())
+
+    def _diverge(self) -> None:
+        self._status = "diverged"
+        if self.curve and self.curve[-1][0] == self.steps:
+            self.curve.pop()
+        self.curve.append((self.steps, math.inf))

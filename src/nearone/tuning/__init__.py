@@ -1,0 +1,1 @@
+"""Which settings to train with, measured on the workload itself."""

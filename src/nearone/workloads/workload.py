@@ -1,0 +1,181 @@
+"""`Workload`: a model, its data and its loss."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import IterableDataset
+
+from nearone.workloads.batches import Collate, Fetch, fetcher
+from nearone.workloads.randomness import seeded
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Workload:
+    """What to train.
+
+    Args:
+        model: returns the model, without arguments. Each trial trains a copy of what it returns,
+            so `lambda: pretrained` leaves `pretrained` as it is.
+        dataset: any map-style data set: it has a length, and is indexed by whole numbers.
+        loss: `loss(model, batch)` returns the mean loss of the batch's samples.
+        validation: held-out data. Trials are judged on it, or on `dataset` if there is none.
+        collate: makes a batch from a list of samples; by default as a `DataLoader` does.
+        device: where the model and each batch go.
+        eval_batch_size: the samples in one pass when a loss or a gradient is taken over many.
+        name: for progress bars and reports.
+    """
+
+    model: Callable[[], nn.Module]
+    dataset: Any
+    loss: Callable[[Any, Any], Tensor]
+    _: KW_ONLY
+    validation: Any = None
+    collate: Collate | None = None
+    device: str | torch.device = "cpu"
+    eval_batch_size: int = 256
+    name: str = "workload"
+
+    def __post_init__(self) -> None:
+        if isinstance(self.model, nn.Module) or not callable(self.model):
+            raise TypeError(
+                "model must be a function that returns the model, as each trial needs a new one. "
+                "To start every trial from one model's weights, pass model=lambda: my_model."
+            )
+        if isinstance(self.loss, nn.modules.loss._Loss) or not callable(self.loss):
+            raise TypeError(
+                "loss must be a function of the model and a batch, such as "
+                "lambda model, batch: criterion(model(batch[0]), batch[1])."
+            )
+        _check_data("dataset", self.dataset)
+        if self.validation is not None:
+            _check_data("validation", self.validation)
+        check_count("eval_batch_size", self.eval_batch_size)
+        try:
+            torch.empty(0, device=self.device)
+        except (RuntimeError, AssertionError, ImportError) as error:
+            raise ValueError(
+                f"Cannot use the device {self.device!r}: {error}. Name another, such as 'cpu'."
+            ) from error
+
+    def __repr__(self) -> str:
+        return f"Workload({self.name!r}, {len(self.dataset):,} samples, on {self.device})"
+
+    @property
+    def judged_on(self) -> str:
+        """Which loss `evaluate` gives: "validation" or "training"."""
+        return "training" if self.validation is None else "validation"
+
+    def build(self) -> nn.Module:
+        """A new model on the device, in training mode."""
+        model = self.model()
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model() must return a torch.nn.Module, not {type(model).__name__}.")
+        return copy.deepcopy(model).to(self.device).train()
+
+    def fetcher(self, data: Any = None) -> Fetch:
+        """A function from a tensor of indices to a batch of `data`, by default the training set."""
+        data = self.dataset if data is None else data
+        return fetcher(data, self.collate, torch.device(self.device))
+
+    def loss_of(self, model: nn.Module, batch: Any) -> Tensor:
+        """`loss`, checked to be one number."""
+        loss = self.loss(model, batch)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise ValueError(
+                f"loss(model, batch) must return a tensor of one number, the mean over the batch; "
+                f"got {got}."
+            )
+        return loss
+
+    def evaluate(
+        self, model: nn.Module, samples: int | None = None, *, training: bool = False
+    ) -> float:
+        """The mean loss on the validation set, or on the training set if there is none.
+
+        `samples` limits it to that many, the same ones at every call. `training` asks for the
+        training set in any case. The model is in eval mode meanwhile.
+        """
+        data = self.dataset if training or self.validation is None else self.validation
+        with self._measuring(model), torch.no_grad():
+            return sum(share * loss.item() for share, loss in self._losses(model, data, samples))
+
+    def gradient(self, model: nn.Module, samples: int | None = None) -> list[Tensor]:
+        """The gradient of the training loss, for each of the `trainable` parameters.
+
+        It is the full gradient, in eval mode, unless `samples` limits it as in `evaluate`.
+        `.grad` is left alone, so this can be called in the middle of a step.
+        """
+        total = [torch.zeros_like(parameter) for parameter in trainable(model)]
+        with self._measuring(model), torch.enable_grad():
+            for share, loss in self._losses(model, self.dataset, samples):
+                for tensor, part in zip(total, gradient_of(loss, model), strict=True):
+                    tensor.add_(part, alpha=share)
+        return total
+
+    @contextmanager
+    def _measuring(self, model: nn.Module) -> Iterator[None]:
+        """Neither the mode nor a random draw of a measurement may reach the training."""
+        with seeded(0, self.device), in_eval_mode(model):
+            yield
+
+    def _losses(
+        self, model: nn.Module, data: Any, samples: int | None
+    ) -> Iterator[tuple[float, Tensor]]:
+        """Each batch's share of the samples, and its loss."""
+        if samples is None or samples >= len(data):
+            indices = torch.arange(len(data))
+        else:
+            indices = torch.from_numpy(np.random.default_rng(0).choice(len(data), samples, False))
+        fetch = self.fetcher(data)
+        for chunk in indices.split(self.eval_batch_size):
+            yield len(chunk) / len(indices), self.loss_of(model, fetch(chunk))
+
+
+def trainable(model: nn.Module) -> list[nn.Parameter]:
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not parameters:
+        raise ValueError("The model has no parameter with requires_grad=True: nothing to train.")
+    return parameters
+
+
+def gradient_of(loss: Tensor, model: nn.Module) -> list[Tensor]:
+    """Dense gradients of the `trainable` parameters, zero where unused, not put in `.grad`."""
+    parts = torch.autograd.grad(loss, trainable(model), materialize_grads=True)
+    return [part.to_dense() for part in parts]
+
+
+@contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes:  # some may have been in eval mode on purpose
+            module.training = mode
+
+
+def check_count(name: str, value: Any, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number, at least {least}; got {value!r}.")
+
+
+def _check_data(name: str, data: Any) -> None:
+    indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    if not indexed or isinstance(data, IterableDataset | str | dict):
+        raise TypeError(
+            f"{name} must be a map-style data set, with a length and samples by index; got "
+            f"{type(data).__name__}. Pass a DataLoader's .dataset, or tensors in a TensorDataset."
+        )
+    if isinstance(data, tuple) and all(isinstance(part, Tensor | np.ndarray) for part in data):
+        raise TypeError(f"{name} is a tuple of arrays. Pass TensorDataset(inputs, targets).")
+    if len(data) == 0:
+        raise ValueError(f"{name} is empty. It needs at least one sample.")
