@@ -1,0 +1,1 @@
+"""The monitor inside other libraries. Each module needs the extra of its own name."""

@@ -1,0 +1,112 @@
+"""The monitor as a callback of Lightning's Trainer."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from nearone.integrations.extras import needs_extra
+from nearone.integrations.figures import PREFIX, for_logger
+from nearone.integrations.owner import Level, MonitorOwner, RecordPath
+
+with needs_extra("lightning"):
+    from lightning.pytorch import Callback, LightningModule, Trainer
+
+
+class MonitorCallback(MonitorOwner, Callback):
+    """Monitors `fit`, sends the figures to its loggers, and goes into its checkpoints.
+
+    Args:
+        path, level, window: as for `nearone.Monitor`.
+        optimizer: which of several optimizers to watch, counted from 0. Each takes a callback and
+            a path of its own.
+        loss: the entry of `training_step`'s result to record as the loss.
+    """
+
+    def __init__(
+        self,
+        path: RecordPath = None,
+        *,
+        level: Level = "basic",
+        window: int = 500,
+        optimizer: int | None = None,
+        loss: str = "loss",
+    ) -> None:
+        super().__init__(path, level, window)
+        self._index, self._loss_name = optimizer, loss
+        self._prefix = PREFIX if optimizer is None else f"{PREFIX}/{optimizer}"
+        self._loaded: dict[str, Any] = {}
+
+    @property
+    def state_key(self) -> str:
+        return f"nearone.MonitorCallback/{self._index or 0}"
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._loaded or (self._whole_state() if self._monitor else {})
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._loaded = state_dict  # there is no optimizer yet
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._loaded = {}  # `validate` and `test` load checkpoints too, which `fit` must not resume
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._optimizer = self._chosen(trainer.optimizers)
+        self._watch(self._optimizer, pl_module)
+        if self._loaded:
+            self.monitor.load_state_dict(self._loaded)
+            self._loaded = {}
+        self._start_step()
+
+    def _chosen(self, optimizers: list[Optimizer]) -> Optimizer:
+        index = 0 if self._index is None and len(optimizers) == 1 else self._index
+        if not isinstance(index, int) or index not in range(len(optimizers)):
+            raise ValueError(
+                f"MonitorCallback has optimizer={self._index!r}, but configure_optimizers gave "
+                f"{len(optimizers)}. Say which one to watch by its number, as in "
+                "MonitorCallback(path, optimizer=0), and add a callback for each."
+            )
+        return optimizers[index]
+
+    def _start_step(self) -> None:
+        self._losses: list[Tensor | float] = []
+        self._steps_before, self._step_was_tried = self.monitor.steps, False
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
+    ) -> None:
+        self._step_was_tried |= optimizer is self._optimizer
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._record_loss(outputs or {}, trainer.accumulate_grad_batches)
+        # The timing and the axis of `self.log`, which would need the figures at every step.
+        loop = trainer.fit_loop
+        due = trainer._logger_connector.should_update_logs and not loop._should_accumulate()
+        if (
+            due
+            and trainer.loggers
+            and (figures := for_logger(self.monitor.figures(), self._prefix))
+        ):
+            for logger in trainer.loggers:
+                logger.log_metrics(figures, step=loop.epoch_loop._batches_that_stepped)
+
+    def _record_loss(self, outputs: dict[str, Any], accumulated: int) -> None:
+        if (loss := outputs.get(self._loss_name)) is not None:
+            loss = loss.detach() if isinstance(loss, Tensor) else loss
+            # Lightning has divided this one entry by the number of batches in a step.
+            self._losses.append(loss * accumulated if self._loss_name == "loss" else loss)
+        stepped = self.monitor.steps > self._steps_before
+        if stepped and self._losses:
+            self.monitor.log(loss=sum(self._losses) / len(self._losses))
+        if stepped or self._step_was_tried:  # a skipped step's batches belong to no row
+            self._start_step()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._close()
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self._close(exception)
