@@ -1,0 +1,58 @@
+"""`nearone study`: put the paper's claims to the test on a workload."""
+
+import argparse
+from pathlib import Path
+
+from nearone.cli.options import add_trial_arguments, workload_and_runner
+from nearone.record import belongs_to_record
+from nearone.report.study import summary, write_html
+from nearone.report.text import printable
+from nearone.study import Design, run_study
+
+_SIZES = {
+    "steps": "in a run",
+    "batch_size": "samples in a batch",
+    "seeds": "runs behind each interval",
+    "tuning_seeds": "runs at each rate of a search",
+    "full_gradients": "about how many steps of a run take the full gradient",
+    "samples": "the most in a loss or a full gradient",
+    "start_seed": "chooses the initial weights",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_trial_arguments(parser, default="digits-mlp")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("runs", "study.html"),
+        metavar="FILE",
+        help="where to write the page (default: %(default)s)",
+    )
+    group = parser.add_argument_group("the size of the study")
+    for name, meaning in _SIZES.items():
+        group.add_argument(
+            f"--{name.replace('_', '-')}",
+            type=int,
+            default=getattr(Design, name),
+            metavar="N",
+            help=f"{meaning} (default: %(default)s)",
+        )
+
+
+def run(args: argparse.Namespace) -> int:
+    design = Design(**{name: getattr(args, name) for name in _SIZES})
+    if belongs_to_record(args.out):
+        raise ValueError(f"{args.out} is part of a run's record. Name another file with --out.")
+    workload, runner = workload_and_runner(args)
+    study = run_study(workload, design, runner)
+    print(summary(study))
+    try:
+        write_html(study, args.out)
+    except OSError as error:
+        raise OSError(
+            f"Cannot write {args.out}: {error.strerror}. Name a file with --out; the trials are "
+            "kept, and will not run again."
+        ) from error
+    print(f"\nReport: {printable(str(args.out))}")
+    return 0

@@ -1,0 +1,95 @@
+"""The two kinds of chart that only a study needs."""
+
+import math
+from dataclasses import dataclass
+
+from nearone.report.charts import (
+    INK,
+    Chart,
+    Figure,
+    LineChart,
+    _layout,
+    _rounded,
+    _scale,
+    _text,
+    colour,
+)
+from nearone.report.study_text import estimate
+from nearone.study.intervals import Interval
+
+_SYMBOLS = ("circle", "square", "diamond", "triangle-up")
+_ROW_FILL = 0.7
+
+
+@dataclass
+class IntervalChart(Chart):
+    """Estimates with their intervals, in named rows. Each series maps a row's name to one."""
+
+    series: dict[str, dict[str, Interval]]
+    rows: list[str]
+    axis: str
+    is_log: bool = False
+    neutral: float | None = None  # gets a vertical line
+
+    def __post_init__(self) -> None:
+        self.rows = [row for row in self.rows if any(row in s for s in self.series.values())]
+
+    @property
+    def weight(self) -> int:
+        return int(bool(self.rows))
+
+    def figure(self, points: int) -> Figure:
+        count = len(self.rows)
+        layout = _layout(
+            110 + count * (14 + 6 * len(self.series)),
+            x=_scale(self.is_log) | {"title": {"text": _text(self.axis), "standoff": 6}},
+            y={"tickvals": list(range(count)), "ticktext": list(map(_text, self.rows))}
+            | {"range": [count - 0.5, -0.5], "showgrid": False, "zeroline": False},
+        )
+        layout["shapes"] = [
+            {"type": "rect", "xref": "paper", "x0": 0, "x1": 1, "y0": row - 0.5, "y1": row + 0.5}
+            | {"fillcolor": INK, "opacity": 0.04, "line": {"width": 0}, "layer": "below"}
+            for row in range(0, count, 2)
+        ]
+        if self.neutral is not None:
+            layout["shapes"].append(
+                {"type": "line", "x0": self.neutral, "x1": self.neutral, "layer": "below"}
+                | {"yref": "paper", "y0": 0, "y1": 1, "line": {"color": INK, "width": 1}}
+            )
+        traces = [self._trace(index, name) for index, name in enumerate(self.series)]
+        return {"data": traces, "layout": layout | {"showlegend": True}}
+
+    def _trace(self, index: int, name: str) -> Figure:
+        intervals = self.series[name].values()
+        shift = _ROW_FILL * ((index + 0.5) / len(self.series) - 0.5)
+        return {
+            "name": _text(name),
+            "x": _rounded([interval.value for interval in intervals]),
+            "y": [self.rows.index(row) + shift for row in self.series[name]],
+            "error_x": {
+                "array": _rounded([interval.high - interval.value for interval in intervals]),
+                "arrayminus": _rounded([interval.value - interval.low for interval in intervals]),
+            }
+            | {"thickness": 1.3, "width": 0},
+            "text": list(map(estimate, intervals)),
+            "hoverinfo": "text+name",
+            "mode": "markers",
+            "marker": {"color": colour(index), "size": 6, "symbol": _SYMBOLS[index]},
+        }
+
+
+@dataclass
+class PowerLawChart(LineChart):
+    """Both axes are logarithmic, so that K^-p is a straight line."""
+
+    def __post_init__(self) -> None:
+        for line in self.lines:
+            line.values[line.values <= 0] = math.nan
+        self.scale = "log"
+        super().__post_init__()
+
+    def figure(self, points: int) -> Figure:
+        figure = super().figure(points)
+        figure["layout"]["xaxis"] |= {"type": "log", "dtick": 1, "title": {"text": "K"}}
+        figure["layout"]["height"] += 40  # its legend is long
+        return figure

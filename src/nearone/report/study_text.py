@@ -1,0 +1,111 @@
+"""A study in words and numbers. The terminal and the page show the same ones."""
+
+import math
+from collections.abc import Iterator
+
+from nearone.report.findings import Finding
+from nearone.report.text import counted, number
+from nearone.study import Study
+from nearone.study.intervals import Comparison, Interval
+from nearone.study.optimizers import BASELINE
+from nearone.study.theorems import Curve
+
+
+def estimate(interval: Interval | None) -> str:
+    if interval is None:
+        return "-"
+    if math.isinf(interval.value):
+        return "diverged"
+    return f"{number(interval.value)} ({number(interval.low)} to {number(interval.high)})"
+
+
+def effect(comparison: Comparison | None) -> str:
+    """The verdict, and the ratio or difference behind it."""
+    if comparison is None:
+        return "-"
+    if comparison.change is None:
+        before, after = comparison.diverged
+        return f"{comparison.verdict}: diverged runs {before} → {after}"
+    return (
+        f"{comparison.verdict} {'×' if comparison.is_ratio else 'Δ '}{estimate(comparison.change)}"
+    )
+
+
+def bound_verdict(curve: Curve) -> str:
+    if curve.verdict == "holds" and curve.looseness:
+        return f"holds, {number(curve.looseness)}× the measure"
+    return curve.verdict
+
+
+def describe(study: Study) -> str:
+    design = study.design
+    return (
+        f"{design.steps:,} steps at batch size {design.batch_size:,}, with 95% intervals over "
+        f"{design.seeds:,} seeds. Its {study.runs:,} runs took {study.seconds:,.0f} s of process "
+        "time, cached ones included."
+    )
+
+
+def findings(study: Study) -> list[Finding]:
+    """What a reader needs to know beside the verdicts."""
+    return [*_of_theorems(study), *_of_optimizers(study), *_of_method(study)]
+
+
+def _of_theorems(study: Study) -> Iterator[Finding]:
+    checks = study.theorems
+    if names := [c.name for c in checks if c.constants and c.constants.v_min == 0]:
+        yield Finding(
+            f"The bound is infinite for {_theorems(names)}: v* = 0, because some weight's first "
+            "gradient is exactly zero, as behind an inactive ReLU."
+        )
+    if names := [c.name for c in checks if not c.curves]:
+        yield Finding(f"A run diverged under {_theorems(names)}, even at the best rate.", True)
+    verdicts = {c.name: {curve.verdict for curve in c.curves.values()} for c in checks}
+    if names := [name for name, found in verdicts.items() if "violated" in found]:
+        yield Finding(
+            f"The measure exceeds the plug-in value of {_theorems(names)}. That need not refute "
+            "the paper, whose constants must also cover runs that were not seen.",
+            True,
+        )
+    curves = [curve for check in checks for curve in check.curves.values()]
+    if finite := [curve for curve in curves if curve.verdict != "infinite"]:
+        sharper = sum(curve.bounds[-1].total < curve.cauchy_schwarz for curve in finite)
+        yield Finding(
+            f"At the last step, {sharper} of {counted(len(finite), 'finite bound')} "
+            f"{'lies' if sharper == 1 else 'lie'} below what Cauchy-Schwarz gives from the same "
+            "plug-in constants."
+        )
+
+
+def _theorems(names: list[str]) -> str:
+    return f"Theorem{'s' if len(names) > 1 else ''} {', '.join(names)}"
+
+
+def _of_optimizers(study: Study) -> Iterator[Finding]:
+    verdicts = [e.training.verdict for e in study.optimizers if e.name != BASELINE]
+    yield Finding(
+        f"Against tuned linear decay, the training loss is lower for {verdicts.count('better')} of "
+        f"{len(verdicts)} methods, higher for {verdicts.count('worse')} and unclear for "
+        f"{verdicts.count('unclear')}."
+    )
+    if names := [entrant.name for entrant in study.optimizers if entrant.tuned.at_edge]:
+        yield Finding(
+            f"The best rate is at the edge of those tried, so a better one may exist, for: "
+            f"{'; '.join(names)}.",
+            True,
+        )
+
+
+def _of_method(study: Study) -> Iterator[Finding]:
+    reference = study.reference
+    yield Finding(
+        f"The measures are taken against one θ*, where the training loss is "
+        f"{number(reference.loss)} and ‖∇f‖ is {number(reference.gradient_norm)}. At the start "
+        f"they are {number(reference.start_loss)} and {number(reference.start_gradient_norm)}."
+    )
+    if study.design.samples < study.dataset_size:
+        yield Finding(
+            f"∇f and the training loss cover a fixed {study.design.samples:,} of "
+            f"{study.dataset_size:,} samples. The intervals leave out the error of that subset; "
+            "--samples raises it."
+        )

@@ -1,0 +1,57 @@
+"""`run_study`: all three parts of a study, and what they found."""
+
+from dataclasses import dataclass
+
+from nearone.study.claims import Change, judge_claims
+from nearone.study.design import Design
+from nearone.study.lab import Lab
+from nearone.study.optimizers import Entrant, rank_optimizers
+from nearone.study.procedures import Reference
+from nearone.study.theorems import TheoremCheck, check_theorems
+from nearone.trials import Runner
+from nearone.workloads import Workload
+
+
+@dataclass(frozen=True)
+class Study:
+    """The results, as plain data.
+
+    Attributes:
+        workload: its name.
+        dataset_size: the samples in its training set.
+        runs: how many it rests on, cached ones included.
+        seconds: their process time.
+    """
+
+    workload: str
+    dataset_size: int
+    design: Design
+    reference: Reference
+    changes: list[Change]
+    theorems: list[TheoremCheck]
+    optimizers: list[Entrant]
+    runs: int
+    seconds: float
+
+
+def run_study(
+    workload: Workload, design: Design | None = None, runner: Runner | None = None
+) -> Study:
+    """Test the paper on `workload`. A runner with a cache lets an interrupted study resume."""
+    if not isinstance(workload, Workload):
+        raise TypeError(
+            f"workload must be a nearone.Workload, not {type(workload).__name__}. For a built-in "
+            "one, call nearone.workloads.load_workload(name)."
+        )
+    lab = Lab(workload, design or Design(), runner or Runner())
+    return Study(
+        workload.name,
+        len(workload.dataset),
+        lab.design,
+        lab.reference,
+        judge_claims(lab),
+        check_theorems(lab),
+        rank_optimizers(lab),
+        lab.runs,
+        lab.seconds,
+    )

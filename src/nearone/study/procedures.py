@@ -1,0 +1,177 @@
+"""What a study takes from one run. Each function is a procedure for the trial runner."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from time import process_time
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nearone.monitor.monitor import Monitor
+from nearone.theory import Measure
+from nearone.trials import Training
+from nearone.trials.training import Hook
+from nearone.workloads.workload import trainable
+
+_LOSS_READINGS = 5
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One run. Losses and measures are inf if it diverged.
+
+    Attributes:
+        seconds: the process time that it took.
+        ends: the last step k of each stretch. The first two stretches are steps 0 and 1.
+        sums: each measure's sum over each stretch.
+        variances: b‖g - ∇f‖² at one step of each stretch, which is unbiased for σ² there.
+        constants: the paper's other constants, as this run realised them.
+    """
+
+    training_loss: float
+    validation_loss: float | None
+    seconds: float
+    ends: Sequence[int] = ()
+    sums: dict[Measure, list[float]] = field(default_factory=dict)
+    variances: Sequence[float] = ()
+    constants: dict[str, float] = field(default_factory=dict)
+
+    def mean(self, measure: Measure, first: int, last: int) -> float:
+        """Over steps `first` to `last`, which must begin and end a stretch."""
+        if not self.sums:
+            return math.inf
+        stretches = slice(self.ends.index(first - 1) + 1, self.ends.index(last) + 1)
+        return math.fsum(self.sums[measure][stretches]) / (last - first + 1)
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The θ* of the measures, with the training loss and ‖∇f‖ there and at the start."""
+
+    weights: list[Tensor] = field(repr=False, compare=False)
+    loss: float
+    gradient_norm: float
+    start_loss: float
+    start_gradient_norm: float
+    seconds: float = field(compare=False)
+
+
+def score(training: Training, before_step: Hook | None = None) -> Outcome:
+    """The losses, averaged over the last tenth of the run, as a constant rate leaves them noisy."""
+    began = process_time()
+    workload, trial = training.workload, training.trial
+    due = {
+        trial.steps - 1 - trial.steps * i // (10 * _LOSS_READINGS) for i in range(_LOSS_READINGS)
+    }
+    readings: dict[bool, list[float]] = {True: [], False: []}
+
+    def read() -> None:
+        for on_training in (True,) if workload.validation is None else (True, False):
+            loss = workload.evaluate(training.model, trial.eval_samples, training=on_training)
+            readings[on_training].append(loss)
+
+    def after_step(step: int, _: Tensor) -> None:
+        if step in due:
+            _or_stop(training, read)
+
+    finished = training.run(before_step, after_step).status == "finished"
+    sound = finished and all(map(math.isfinite, readings[True] + readings[False]))
+
+    def loss(on_training: bool) -> float:
+        return fmean(readings[on_training]) if sound else math.inf
+
+    validation = None if workload.validation is None else loss(False)
+    return Outcome(loss(True), validation, process_time() - began)
+
+
+def stretch_ends(steps: int, count: int) -> list[int]:
+    """About `count` stretches, short at first, where the measures are largest and change most."""
+    last = steps - 1
+    if count >= steps:
+        return list(range(steps))
+    return sorted({1, last // 2, *(math.ceil(last * (i / count) ** 2) for i in range(count + 1))})
+
+
+def observe(training: Training, reference: list[Tensor], full_gradients: int) -> Outcome:
+    """`score`, and both measures against `reference`.
+
+    The momentum measure is the monitor's, and exact. ∇f costs a pass over the data, so it is taken
+    at one random step of each stretch, which stands for the stretch without bias.
+    """
+    began = process_time()
+    trial, parameters = training.trial, trainable(training.model)
+    target = [point.to(weights) for point, weights in zip(reference, parameters, strict=True)]
+    ends = stretch_ends(trial.steps, full_gradients)
+    lengths = np.diff(ends, prepend=-1)
+    drawn = np.array(ends) - np.random.default_rng([trial.seed, 0, 1]).integers(lengths)
+    probed, boundaries = set(drawn.tolist()), set(ends)
+    totals = [0.0]  # of the momentum measure, at each boundary
+    products: list[float] = []
+    norms: list[float] = []
+    variances: list[float] = []
+
+    def before_step(step: int, _: Tensor) -> None:
+        if step - 1 in boundaries:
+            totals.append(monitor.measure("momentum", target) * step)
+        if step in probed and (gradient := _or_stop(training, lambda: _full_gradient(training))):
+            full = _flat(gradient)
+            batch = _flat([torch.zeros_like(p) if p.grad is None else p.grad for p in parameters])
+            products.append(full.dot(_flat(parameters) - _flat(target)).item())
+            norms.append(full.norm().item())
+            variances.append(trial.batch_size * (batch - full).square().sum().item())
+
+    with Monitor(training.optimizer, level="full") as monitor:
+        scored = score(training, before_step)
+    if math.isfinite(scored.training_loss):
+        totals.append(monitor.measure("momentum", target) * trial.steps)
+        constants = monitor.constants(target) | {"G": max(norms)}
+        if np.isfinite([*totals, *products, *variances, *constants.values()]).all():
+            sums: dict[Measure, list[float]] = {
+                "momentum": np.diff(totals).tolist(),
+                "gradient": np.multiply(lengths, products).tolist(),
+            }
+            losses = scored.training_loss, scored.validation_loss
+            return Outcome(*losses, process_time() - began, ends, sums, variances, constants)
+    validation = None if scored.validation_loss is None else math.inf
+    return Outcome(math.inf, validation, process_time() - began)
+
+
+def settle(training: Training) -> Reference | None:
+    """Where the run ends; None if it diverges."""
+    began = process_time()
+
+    def standing() -> tuple[float, float]:
+        loss = training.workload.evaluate(
+            training.model, training.trial.eval_samples, training=True
+        )
+        return loss, _flat(_full_gradient(training)).norm().item()
+
+    start = standing()
+    if training.run().diverged:
+        return None
+    weights = [parameter.detach().cpu() for parameter in trainable(training.model)]
+    return Reference(weights, *standing(), *start, process_time() - began)
+
+
+def _full_gradient(training: Training) -> list[Tensor]:
+    return training.workload.gradient(training.model, training.trial.eval_samples)
+
+
+def _flat(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.detach().flatten() for tensor in tensors]).cpu().double()
+
+
+def _or_stop(training: Training, reading: Callable[[], Value]) -> Value | None:
+    """Some losses raise at a NaN. A fault of their own shows in the run's last evaluation."""
+    try:
+        return reading()
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError):
+        training.stop()
+        return None
