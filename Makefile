@@ -1,23 +1,32 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet torch==2.13.0 --editable
 
-.PHONY: setup demo test bench
+.PHONY: setup demo test bench gpu
 
-setup: .venv/installed
+setup: .venv/has-nearone
 
-.venv/installed: pyproject.toml
+.venv/has-nearone: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[dev]"
+	$(INSTALL) .
+	touch $@
+
+.venv/has-dev: .venv/has-nearone
+	$(INSTALL) ".[dev]"
 	touch $@
 
 demo: setup
 	$(BIN)/nearone demo
 
-test: setup
+test: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist loadgroup
 
-bench: setup
+bench: .venv/has-dev
 	$(BIN)/python -m benchmarks $(ONLY)
+
+gpu: .venv/has-dev
+	$(BIN)/pytest -q tests/gpu
+	$(BIN)/python -m benchmarks gpu

@@ -1,9 +1,15 @@
+import os
+
+import numpy as np
 import pytest
 import torch
 from support.variants import VARIANTS
 
 from nearone.kernels import eager
-from nearone.optim import plan
+from nearone.optim import fused, plan
+
+# Triton reads this when it is imported, so a process either interprets or compiles.
+os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
 
 
 @pytest.fixture(params=VARIANTS, ids=lambda variant: variant.name)
@@ -17,11 +23,18 @@ def drop_in(request):
     return request.param
 
 
-@pytest.fixture(params=["fused", "eager"])
+@pytest.fixture(params=["fused", "eager", "triton"])
 def backend(request, monkeypatch):
+    """The last is the GPU back end, run on CPU tensors by Triton's interpreter."""
     if request.param == "eager":
         monkeypatch.setattr(plan, "can_fuse", lambda *_: False)
-    return request.param
+    if request.param == "triton":
+        pytest.importorskip("triton")
+        if os.environ["TRITON_INTERPRET"] != "1":
+            pytest.skip("set TRITON_INTERPRET=1 to interpret")
+        monkeypatch.setattr(fused, "card_of", lambda weights: weights.device)
+    with np.errstate(all="ignore" if request.param == "triton" else None):
+        yield request.param
 
 
 @pytest.fixture
@@ -42,3 +55,24 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--interpret-all",
+        action="store_true",
+        help="run every variant, and not only AdamW, through all of the contract on Triton",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    """Triton's interpreter takes about a minute a variant, so the others get the `core` tests."""
+
+    def is_kept(item):
+        case = getattr(getattr(item, "callspec", None), "params", {})
+        variant = case.get("variant") or case.get("drop_in")
+        if case.get("backend") != "triton" or not variant or variant.name == "adamw":
+            return True
+        return config.getoption("--interpret-all") or item.get_closest_marker("core")
+
+    items[:] = filter(is_kept, items)

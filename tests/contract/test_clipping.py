@@ -17,6 +17,7 @@ from torch.nn import Parameter
 import nearone
 
 
+@pytest.mark.core
 def test_equals_clip_grad_norm_and_then_a_step(variant):
     params = parameters([(9000,), (3, 4), (2,)]) + parameters([(5,)], torch.complex64)
     params += [Parameter(tensors([(4, 6)], torch.float64)[0].float()[:, ::2])]

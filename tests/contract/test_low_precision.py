@@ -63,6 +63,7 @@ def test_zero_gradient_leaves_the_weights_unchanged(variant, dtype):
     assert_same(p.detach(), start)
 
 
+@pytest.mark.core
 def test_float16_gradients_whose_squares_underflow(variant):
     p, twin = Parameter(torch.zeros(4000).half()), Parameter(torch.zeros(1).double())
     p.grad = torch.full_like(p, 1e-4)

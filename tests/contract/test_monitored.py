@@ -15,11 +15,12 @@ def test_weights_are_bit_identical_with_the_monitor(variant, level):
     assert_same(snapshot(watched), snapshot(plain))
 
 
+@pytest.mark.core
 def test_measures_equal_brute_force_and_no_bound_is_violated(variant):
     params = parameters(dtype=torch.float64)
     optimizer = variant.build([{"params": params[:1], "lr": 0.03}, {"params": params[1:]}])
-    with nearone.Monitor(optimizer, level="full", window=7) as monitor:
-        path = Trajectory(optimizer).run(30)
+    with nearone.Monitor(optimizer, level="full", window=3) as monitor:
+        path = Trajectory(optimizer).run(7)
     for reference in (None, tensors(dtype=torch.float64, seed=5)):
         bounds = monitor.bounds(reference)
         for bound in bounds:

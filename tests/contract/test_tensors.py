@@ -23,6 +23,7 @@ def test_sizes_around_vector_and_chunk_edges(variant, dtype, backend, eager_posi
     assert bool(eager_positions) == (backend == "eager")
 
 
+@pytest.mark.core
 def test_mixed_dtypes_and_groups(variant):
     params = parameters() + parameters(dtype=torch.float64)
 

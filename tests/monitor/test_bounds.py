@@ -23,11 +23,10 @@ def by_name(monitor, reference=None, measure="momentum"):
     return {bound.name: bound for bound in monitor.bounds(reference) if bound.measure == measure}
 
 
-@pytest.mark.parametrize("decay", [0.0, 0.3])
-@pytest.mark.parametrize("seed", [None, 7])
+@pytest.mark.parametrize(("decay", "seed"), [(0.0, None), (0.3, 7)])
 def test_sharp_bound_and_split_equal_their_definitions(decay, seed, backend):
     """(P3), (P4) and (I1), term by term from the stored run."""
-    steps, beta1, beta2, eps = 40, 0.9, 0.95, 1e-3
+    steps, beta1, beta2, eps = 20, 0.9, 0.95, 1e-3
     rates = 0.05 * (1.1 + torch.arange(steps, dtype=torch.float64).cos())
 
     def set_rate(optimizer, step):

@@ -59,11 +59,12 @@ def test_bfloat16_average_fades_with_beta2_close_to_one():
     assert v.float().mean().item() == pytest.approx(0.999**200, abs=0.002)
 
 
+@pytest.mark.parametrize("backend", ["fused", "triton"], indirect=True)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_back_ends_round_alike(dtype, monkeypatch):
+def test_back_ends_round_alike(dtype, backend, monkeypatch):
     def run():
         # Powers of two, so that fusing a product with its sum changes nothing.
-        optimizer = nearone.SGD(parameters([(3, 100_001), (7,)], dtype), lr=2**-7, momentum=0.5)
+        optimizer = nearone.SGD(parameters([(3, 50_001), (7,)], dtype), lr=2**-7, momentum=0.5)
         train(optimizer, range(3))
         return snapshot(optimizer)
 

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from nearone.arrays import Array, Namespace
-from nearone.schedules import Coefficients, Schedule
+from nearone.schedules import Coefficients, Schedule, Settings
 
 Reduction = Literal["sum", "max", "min"]
 Totals = Mapping[str, Reduction]
@@ -17,8 +17,9 @@ Dtypes = tuple[tuple[str, torch.dtype], ...]
 
 GRADIENT = "gradient"
 EMPTY_TOTAL: Mapping[Reduction, float] = {"sum": 0.0, "max": -torch.inf, "min": torch.inf}
-REDUCE: Mapping[Reduction, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+REDUCE: Mapping[Reduction, np.ufunc] = {"sum": np.add, "max": np.fmax, "min": np.fmin}
 KERNEL_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+GRADIENT_SCALE = Settings._fields.index("gradient_scale")
 COEFFICIENT_COUNT = len(Coefficients._fields)
 
 

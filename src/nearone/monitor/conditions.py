@@ -79,10 +79,11 @@ class Conditions:
         if (groups.table[used, :-1] != self.settings).any():
             self.fail("theorems", _VARIED)
 
-    def see_steps(self, block: Block, tracked: list[int]) -> None:
-        k, active = block.k, block.active[:, tracked]
-        joined_late = block.steps[0] > 1 and np.isnan(self._spreads(block)[tracked]).any()
-        if joined_late or not active.all():
+    def see_steps(self, block: Block) -> None:
+        k, stepped_before = block.k, ~np.isnan(self._spreads(block))
+        trained = stepped_before | block.active.any(axis=0)
+        joined_late = block.steps[0] > 1 and not stepped_before[trained].all()
+        if joined_late or not block.active[:, trained].all():
             self.fail("beta1", "some tensors had no gradient at some steps.")
         if (np.fmax.reduce(k.gap1, axis=1) > np.fmin.reduce(k.gap1, axis=1)).any():
             self.fail("beta1", "beta1 differs between tensors.")

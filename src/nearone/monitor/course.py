@@ -56,13 +56,13 @@ class Course:
         fields["non_finite"] = fields["non_finite"] and NonFinite(*fields["non_finite"])
         return cls(**fields)
 
-    def add(self, block: Block, tracks: Tracks, decoupled: list[bool]) -> None:
+    def add(self, block: Block, decoupled: list[bool]) -> None:
         self.steps += len(block.steps)
         self.window.add(block)
         if not self.full:
             return
         self.ledger.add(block, decoupled)
-        self.conditions.see_steps(block, list(tracks.by_position))
+        self.conditions.see_steps(block)
         head = head_steps(self.conditions)
         for name in set(SINGLE_STEP).intersection(self.conditions.theorems):
             self.step_mean = self.step_mean or theory.StepMean(
@@ -84,7 +84,9 @@ class Course:
     def summarise_window(self, tracks: Tracks) -> dict[str, Any]:
         """Describe the open window. If it is whole, start the next one at the current weights."""
         squares = tracks.reduce(_layer_terms, {"norm": "sum", "moved": "sum"})
-        names = {position: tracks.entries[position].name for position in sorted(tracks.by_position)}
+        names = {
+            position: tracks.entries[position].name for position in tracks.inventory()["tracked"]
+        }
         summary = self.window.summary(self.window_length, names, squares["norm"], squares["moved"])
         if self.full:
             here = self.assess(tracks, None)

@@ -12,6 +12,7 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from nearone.monitor import references
 from nearone.monitor.bounds import MEASURES, Assessment, Bound
@@ -59,8 +60,8 @@ class Monitor:
             raise ValueError(f"window must be a whole number of steps, at least 2; got {window!r}.")
         self._optimizer = _unwrapped(optimizer)
         statistics = Statistics(full=level == "full", referenced=reference is not None)
-        self._tracks = tracks = Tracks(statistics, model)
-        tracks.follow(list(entries_of(self._optimizer.param_groups)))
+        self._tracks = tracks = Tracks(statistics, model, self._optimizer._zero)
+        tracks.follow(tracks.whole_model(entries_of(self._optimizer.param_groups)))
         if reference is not None:
             trained = (entry.position for entry in tracks.entries if entry.parameter.requires_grad)
             given = references.resolve(reference, tracks.entries, trained)
@@ -113,6 +114,7 @@ class Monitor:
         """The last whole window, as the record has it."""
         return self._observer.course.last_window
 
+    @_disable_dynamo
     def log(self, **values: float | Tensor) -> None:
         """Add numbers, such as `loss`, to the latest step's row. Before any step there is none."""
         if not self._attached:
@@ -193,8 +195,10 @@ class Monitor:
         with self._observer.lock:
             course = self._course().to_json()
             place = self._observer.recorder.place()
-        about = {"format": CHECKPOINT_FORMAT, "record": place, **self._tracks.inventory()}
-        return {"about": json.dumps(about), "course": course, "vectors": self._tracks.state_dict()}
+        inventory = self._tracks.inventory()
+        vectors = self._tracks.state_dict(set(inventory["tracked"]))
+        about = {"format": CHECKPOINT_FORMAT, "record": place, **inventory}
+        return {"about": json.dumps(about), "course": course, "vectors": vectors}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue from a checkpoint. Steps recorded after it are superseded, not erased."""
@@ -214,8 +218,9 @@ class Monitor:
             )
         with self._observer.lock:
             self._observer.digest()
-            self._tracks.follow(list(entries_of(self._optimizer.param_groups)))
-            self._tracks.load(state_dict["vectors"], about["tracked"], about["unweighted"])
+            own = list(entries_of(self._optimizer.param_groups))
+            self._tracks.follow(self._tracks.whole_model(own))
+            self._tracks.load(state_dict["vectors"], about["tracked"], about["unweighted"], own)
             self._observer.recorder.go_to(about["record"])
             self._observer.resume(saved)
         if self._attached:
@@ -223,7 +228,8 @@ class Monitor:
 
 
 def _describe(optimizer: Optimizer, level: str, window: int) -> dict[str, Any]:
-    groups, names = optimizer.param_groups, optimizer.defaults.keys() | optimizer._keywords
+    groups = (optimizer._zero or optimizer).param_groups
+    names = optimizer.defaults.keys() | optimizer._keywords
     settings = [{k: v for k, v in group.items() if k in names} for group in groups]
     return {
         "optimizer": optimizer.__class__.__name__,
@@ -241,9 +247,10 @@ def _plain(setting: Any) -> Any:
 
 
 def _unwrapped(optimizer: Any) -> Optimizer:
-    """accelerate's and Lightning's wrappers both keep the real one as `optimizer`."""
+    """accelerate's and Lightning's wrappers keep the real one as `optimizer`; ZeRO as `optim`."""
     while hasattr(optimizer, "optimizer"):
         optimizer = optimizer.optimizer
+    optimizer = getattr(optimizer, "optim", optimizer)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(
             f"The monitor's sums come from nearone's own step, so it cannot watch "

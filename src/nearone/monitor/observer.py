@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nearone.kernels.program import COEFFICIENT_COUNT
+from nearone.kernels.gpu.transfers import is_capturing
+from nearone.kernels.program import COEFFICIENT_COUNT, Reduction
 from nearone.monitor.block import Block, table_of
 from nearone.monitor.bounds import head_steps
 from nearone.monitor.course import Course
@@ -44,6 +45,7 @@ class StepObserver:
         self.lock = threading.RLock()
         self._steps: deque[tuple[float, Results]] = deque()
         self._logs: deque[tuple[str, int, float | Tensor]] = deque()
+        self._arrangement: object = None
         self.finished = threading.Event()
         self.resume(course)
 
@@ -80,47 +82,60 @@ class StepObserver:
         self.latest: dict[str, float] = {}
         """The columns of the last step that has been digested."""
 
-    def planned(self, entries: Sequence[Entry], groups: GroupTable) -> None:
-        if len({id(entry.parameter) for entry in entries}) < len(entries):
+    def planned(self, own: Sequence[Entry], groups: GroupTable) -> None:
+        entries = self.tracks.whole_model(own)
+        places = {id(entry.parameter): entry.position for entry in entries}
+        if len(places) < len(entries):
             raise ValueError("A parameter is listed twice; list it once to monitor the run.")
+        methods = [reading.method for reading in groups.readings]
+        arrangement = methods, list(places), [entry.group for entry in entries]
         with self.lock:
-            self.digest()
+            # One process may replan alone, and must not then start a collective.
+            if arrangement != self._arrangement:
+                self.digest()
             self.recorder.open(self.info, self.step_count)
             self.course.renumber(self.tracks.follow(entries), len(entries))
-            methods = [reading.method for reading in groups.readings]
+            self._arrangement = arrangement
+            self._places = np.array([places[id(entry.parameter)] for entry in own], np.intp)
             self._has_beta2 = [method.rule.has_beta2 for method in methods]
             self._decoupled = [methods[entry.group].decay == "decoupled" for entry in entries]
             self._groups, self._used_groups = groups, sorted({entry.group for entry in entries})
             self._block_steps = int(np.clip(_BLOCK_ROWS // max(len(entries), 1), *_BLOCK_STEPS))
-            if self.tracks.spread:  # a digest is then a collective, so it waits for the window
+            # A digest is a collective for shards and a wait for a card, so it is kept rare.
+            if self.tracks.spread or any(entry.parameter.is_cuda for entry in entries):
                 self._block_steps = self.course.window_length
             if self.course.full:
                 self.course.conditions.see_plan(entries, groups)
 
     def vectors(self, entry: Entry) -> Mapping[str, Tensor]:
         with self.lock:
-            return self.tracks.vectors(entry)
+            return self.tracks.vectors(self.tracks.entries[self._places[entry.position]])
 
-    def stepped(self, results: Results, gradients: Gradients) -> None:
+    def stepped(self, results: Results) -> None:
         now, course = perf_counter(), self.course
         if self._clock_start is None:
             self._clock_start = now - course.seconds
-        # Rows from a card are a new tensor at each step; the CPU's are reused.
-        kept = [(at, rows if isinstance(rows, Tensor) else rows.copy()) for at, rows in results]
+        if any(is_capturing(rows) for _, rows in results if isinstance(rows, Tensor)):
+            raise RuntimeError("A monitor cannot see a CUDA graph's replays. Close it first.")
+        kept = [
+            (self._places[at], rows.clone() if isinstance(rows, Tensor) else rows.copy())
+            for at, rows in results
+        ]
         self._steps.append((now - self._clock_start, kept))
         self.step_count += 1
         if course.full:
-            self._follow_whole_run(gradients)
+            self._follow_whole_run()
         if self.step_count % course.window_length == 0:
             self.end_window()
         elif len(self._steps) >= self._block_steps:
             self.digest()
 
-    def _follow_whole_run(self, gradients: Gradients) -> None:
+    def _follow_whole_run(self) -> None:
         course, tracks = self.course, self.tracks
         for position in tuple(tracks.unweighted):
-            rate = self._groups.settings(tracks.entries[position].group).lr
-            if gradients[position] is not None and (isinstance(rate, Tensor) or rate > 0):
+            parameter, _, group, _ = tracks.entries[position]
+            rate = self._groups.settings(group, parameter.device).lr
+            if parameter.grad is not None and (isinstance(rate, Tensor) or rate > 0):
                 tracks.keep_first_w(position)
         if course.conditions.theorems:
             course.conditions.see_settings(self._groups, self._used_groups)
@@ -131,9 +146,13 @@ class StepObserver:
 
     def skipped(self, gradients: Gradients) -> None:
         """The step is not counted. Its event bears the number that it would have had."""
-        pairs = zip(self.tracks.entries, gradients, strict=True)
-        bad = (e.name for e, g in pairs if g is not None and not g.to_dense().isfinite().all())
-        name, step = next(bad, None), self.step_count + 1
+        bad = np.zeros((1, len(self.tracks.entries)))
+        bad[0, self._places] = [
+            g is not None and not g.to_dense().isfinite().all() for g in gradients
+        ]
+        positions = self.tracks.spread.combine(bad, ["max"])[0].nonzero()[0]
+        name = self.tracks.entries[positions[0]].name if len(positions) else None
+        step = self.step_count + 1
         with self.lock:
             self.digest()
             events = self.course.flag(step, name) if name else []
@@ -168,9 +187,10 @@ class StepObserver:
     def _digest_steps(self, times: Sequence[float], results: Sequence[Results]) -> str | None:
         totals, entries = self.statistics.totals, self.tracks.entries
         table = table_of(results, totals, len(entries))
-        self.tracks.spread.combine(table[COEFFICIENT_COUNT:], list(totals.values()))
+        shared: list[Reduction] = ["max"] * COEFFICIENT_COUNT  # the same wherever they are not NaN
+        self.tracks.spread.combine(table, [*shared, *totals.values()])
         block = Block(table, totals, self.course.steps + 1)
-        self.course.add(block, self.tracks, self._decoupled)
+        self.course.add(block, self._decoupled)
         self.course.seconds = times[-1]
         columns: dict[str, Any] = {"step": block.steps, "time": times}
         columns |= block.columns(entries, self._has_beta2)

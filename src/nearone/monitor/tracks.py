@@ -1,18 +1,18 @@
 """The vectors that the monitor keeps for each parameter that is being trained."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 from nearone.kernels import layout
 from nearone.kernels.eager import TORCH_REDUCE, slices
 from nearone.kernels.program import EMPTY_TOTAL, REDUCE, Floats, Totals, real_view
 from nearone.monitor.statistics import Statistics
-from nearone.optim.entries import Entry
-from nearone.optim.shards import Spread, local
+from nearone.optim.entries import Entry, entries_of
+from nearone.optim.shards import Spread, Zero, local, spread_like
 
 Track = dict[str, Tensor]
 
@@ -55,8 +55,10 @@ def _dense_strides(parameter: Tensor) -> tuple[int, ...]:
 class Tracks:
     """A parameter gets its track at its first step, so frozen layers take no memory."""
 
-    def __init__(self, statistics: Statistics, model: torch.nn.Module | None) -> None:
-        self._model, self._full = model, statistics.full
+    def __init__(
+        self, statistics: Statistics, model: torch.nn.Module | None, zero: Zero | None
+    ) -> None:
+        self._model, self._full, self._zero = model, statistics.full, zero
         self._hot = statistics.vectors
         self._saved = tuple(n for n in self._hot if n != "reference") + _COLD * statistics.full
         self.entries: Sequence[Entry] = []
@@ -66,8 +68,12 @@ class Tracks:
         self.by_position: dict[int, Track] = {}
         self.reference: Mapping[int, Tensor] = {}
 
+    def whole_model(self, own: Iterable[Entry]) -> list[Entry]:
+        """Under ZeRO the optimizer's own parameters are only some of those being trained."""
+        return list(entries_of(self._zero.param_groups) if self._zero else own)
+
     def follow(self, entries: Sequence[Entry]) -> dict[int, int]:
-        """Take the optimizer's new list of parameters. Returns where each old position went."""
+        """Take a new list of all the parameters. Returns where each old position went."""
         places = {id(entry.parameter): entry.position for entry in entries}
         moves = {old.position: places.get(id(old.parameter), old.position) for old in self.entries}
         moved = {moves[position]: track for position, track in self.by_position.items()}
@@ -83,7 +89,7 @@ class Tracks:
         self.unweighted = {moves[position] for position in self.unweighted}
         names = {id(p): name for name, p in self._model.named_parameters()} if self._model else {}
         self.entries = [e._replace(name=names.get(id(e.parameter), e.name)) for e in entries]
-        self.by_position, self.spread = moved, Spread([entry.parameter for entry in entries])
+        self.by_position, self.spread = moved, Spread([e.parameter for e in entries], self._zero)
         return moves
 
     def vectors(self, entry: Entry) -> Track:
@@ -143,21 +149,34 @@ class Tracks:
         return dict(zip(totals, self.spread.combine(table, kinds), strict=True))
 
     def inventory(self) -> dict[str, list[int]]:
-        return {"tracked": sorted(self.by_position), "unweighted": sorted(self.unweighted)}
+        """The positions that have a track on any process, and those that are unweighted."""
+        marks = np.zeros((2, len(self.entries)))
+        marks[0, list(self.by_position)] = marks[1, list(self.unweighted)] = 1
+        tracked, unweighted = self.spread.combine(marks, ["max", "max"])
+        return {
+            "tracked": tracked.nonzero()[0].tolist(),
+            "unweighted": unweighted.nonzero()[0].tolist(),
+        }
 
-    def state_dict(self) -> dict[str, Tensor]:
+    def state_dict(self, tracked: Container[int]) -> dict[str, Tensor]:
         """The same keys at every step, as torch.distributed.checkpoint needs."""
         saved = {}
         for parameter, position, *_ in self.entries:
             track = self.by_position.get(position)
-            if track or parameter.requires_grad:
+            if position in tracked or parameter.requires_grad:
                 for name in self._saved:
                     vector = track[name].clone() if track else _like(name, parameter.detach())
+                    if self._zero:  # the other processes add zeros
+                        distributed.all_reduce(vector, group=self._zero.process_group)
                     saved[f"{position}/{name}"] = vector
         return saved
 
     def load(
-        self, saved: Mapping[str, Tensor], positions: list[int], unweighted: list[int]
+        self,
+        saved: Mapping[str, Tensor],
+        positions: list[int],
+        unweighted: list[int],
+        own: Iterable[Entry],
     ) -> None:
         """Take the tracks of a checkpoint, or raise and change nothing."""
         for position in positions:
@@ -167,16 +186,18 @@ class Tracks:
                     f"The monitor's checkpoint has a tensor of shape {tuple(shape)} at position "
                     f"{position}, and this optimizer has not. Use a checkpoint of this model."
                 )
-        self.unweighted = set(unweighted)
-        self.by_position = {
-            position: {
-                name: _like(name, self.entries[position].parameter.detach()).copy_(
-                    saved[f"{position}/{name}"]
+        owned = {id(entry.parameter) for entry in own}
+        positions = [place for place in positions if id(self.entries[place].parameter) in owned]
+        self.unweighted = set(unweighted).intersection(positions)
+        self.by_position = {}
+        for position in positions:
+            parameter = self.entries[position].parameter.detach()
+            self.by_position[position] = {
+                name: _like(name, parameter).copy_(
+                    spread_like(saved[f"{position}/{name}"], parameter)
                 )
                 for name in self._saved
             }
-            for position in positions
-        }
 
 
 def _fits(anchor: Tensor, parameter: Tensor) -> bool:

@@ -5,6 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import wraps
+from itertools import filterfalse
 from typing import Any, ClassVar, NamedTuple, ParamSpec, TypedDict, TypeVar, overload
 
 import torch
@@ -14,7 +15,8 @@ from torch.optim import optimizer as torch_optimizer
 from torch.optim.optimizer import ParamsT
 
 from nearone import rules
-from nearone.optim import checks, clipping, hazards, interrupts, stepping
+from nearone.kernels.gpu.transfers import Arrivals
+from nearone.optim import checks, clipping, hazards, interrupts, shards, stepping
 from nearone.optim import state as states
 from nearone.optim.entries import entries_of
 from nearone.optim.groups import Group, Reading, common_max_grad_norm
@@ -75,7 +77,9 @@ class Optimizer(torch.optim.Optimizer):
         self._plan: Plan | None = None
         self._observer: Observer | None = None
         self._warned: set[str] = set()
-        self._grad_norm: float | None = None
+        self._grad_norm: float | Tensor | None = None
+        self._norms = Arrivals()
+        self._zero = shards.calling_zero()
 
     def _preset(self, group: Group) -> Preset:
         """The rule and its numbers, for a group whose values have been checked."""
@@ -133,36 +137,61 @@ class Optimizer(torch.optim.Optimizer):
 
     @_disable_dynamo  # already one fused kernel, and its addresses cannot be traced
     def _step(self) -> None:
+        if self._plan is None and self._observer and shards.is_checkpoint_rehearsal():
+            self._step_unobserved()
+            return
         plan, work = self._checked_work()
+        scale = None
         if plan.groups.max_grad_norm is not None:
-            self._grad_norm = clipping.clip(plan, work, plan.groups.max_grad_norm)
-            if not math.isfinite(self._grad_norm):
-                self._skip(work)
+            norm = self._grad_norm = clipping.gradient_norm(plan, work)
+            if isinstance(norm, Tensor):  # the kernel does the skipping, and word of it comes later
+                for earlier in filterfalse(math.isfinite, self._norms.ask(norm)):
+                    _warn_of_skip(earlier)
+            elif not math.isfinite(norm):
+                self._skip(work, norm)
                 return
-        if self._observer is None and len(work.fused) == 1 and not work.eager:
-            stepping.run(plan, work)  # one native call, which nothing can interrupt
+            scale = clipping.scale_for(norm, plan.groups.max_grad_norm)
+        if (
+            self._observer is None
+            and len(work.fused) == 1
+            and not (work.eager or work.fused[0][0].card)
+        ):
+            stepping.run(plan, work, scale)  # one native call, which nothing can interrupt
             return
         with interrupts.Deferred():
-            results = stepping.run(plan, work)
+            results = stepping.run(plan, work, scale)
             if self._observer:
-                self._observer.stepped(results, work.gradients)
+                self._observer.stepped(results)
+
+    def _step_unobserved(self) -> None:
+        observer, self._observer = self._observer, None
+        try:
+            self._step()
+        finally:
+            self._observe(observer)
 
     def _checked_work(self) -> tuple[Plan, Work]:
         plan, groups = self._plan, self.param_groups
         if plan and (work := plan.confirm(groups, self.state, self._read)):
             return plan, work
         self._plan = None
-        plan = Plan(groups, self._read, self._observer, takes_sparse=self._takes_sparse)
+        plan = Plan(
+            groups,
+            self._read,
+            self._observer,
+            takes_sparse=self._takes_sparse,
+            zero=self._zero,
+        )
         work = plan.start(groups, self.state)
         self._plan = plan
         return plan, work
 
-    def _skip(self, work: Work) -> None:
+    def _skip(self, work: Work, norm: float) -> None:
         for parameter in work.fresh:
             self.state.pop(parameter, None)
         if self._observer:
             self._observer.skipped(work.gradients)
-        _warn(f"The gradient's norm is {self._grad_norm}, so the step was skipped.", RuntimeWarning)
+        _warn_of_skip(norm)
 
     def _observe(self, observer: Observer | None) -> None:
         """Take the observer's sums, with its current vectors, from the next step on."""
@@ -253,3 +282,7 @@ def _as_plain_data(group: Group) -> Group:
 
 def _warn(message: str, category: type[Warning] = UserWarning) -> None:
     warnings.warn(f"nearone: {message}", category, stacklevel=2)
+
+
+def _warn_of_skip(norm: float) -> None:
+    _warn(f"The gradient's norm was {norm}, so that step was skipped.", RuntimeWarning)

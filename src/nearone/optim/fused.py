@@ -1,26 +1,41 @@
-"""The tensors of one device that go through its fused kernel, and the guard on their gradients."""
+"""Tensors that go through a fused kernel in one call, and the guard on their gradients."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
+from torch.utils._triton import has_triton
 
 from nearone.kernels import layout
 from nearone.kernels.cpu.batch import CpuBatch
+from nearone.kernels.gpu.batch import GpuBatch
 from nearone.kernels.program import Task, real_view
 from nearone.optim.groups import GroupTable
 from nearone.optim.programs import WEIGHTS, norm_task
 from nearone.optim.shards import local
 
 
+def card_of(weights: Tensor) -> torch.device | None:
+    """The device, if the GPU back end is the one for it."""
+    return weights.device if weights.is_cuda and has_triton() else None
+
+
 def can_fuse(task: Task, gradient: Tensor | None) -> bool:
     weights, *others = task.vectors.values()
-    return weights.is_cpu and layout.line_up(
+    has_kernel = weights.is_cpu or card_of(weights) is not None
+    return has_kernel and layout.line_up(
         weights, others if gradient is None else [gradient, *others]
     )
+
+
+def set_key(task: Task) -> Hashable:
+    """Tasks with the same key are done in one call."""
+    card = card_of(task.vectors[WEIGHTS])
+    return card and (card, task.program.schedule, task.program.dtypes)
 
 
 def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -47,9 +62,16 @@ class FusedSet:
         )
         self._counters = [task.counters for task in tasks]  # some are in no state
         sizes = [real_view(tensor).numel() for tensor in weights]
-        self.step = CpuBatch(tasks, sizes, groups.table)
+        self.card = card = card_of(weights[0])
+
+        def batch(tasks: Sequence[Task]) -> Any:
+            if card is None:
+                return CpuBatch(tasks, sizes, groups.table)
+            return GpuBatch(tasks, sizes, groups.table, groups.tensors, card)
+
+        self.step = batch(tasks)
         if groups.max_grad_norm is not None:
-            self.norm = CpuBatch([norm_task(task) for task in tasks], sizes, groups.table)
+            self.norm = batch([norm_task(task) for task in tasks])
 
     def gradient_addresses(
         self, all_gradients: Sequence[Tensor | None], parameters: Sequence[Tensor]

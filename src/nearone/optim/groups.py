@@ -60,9 +60,17 @@ class GroupTable:
         settings = (value for name, value in group.items() if name not in ("params", "param_names"))
         self._seen[index] = {} if any(map(_can_change_in_place, settings)) else dict(group)
 
-    def settings(self, index: int) -> Settings:
+    def settings(self, index: int, device: torch.device) -> Settings:
         row = self.table[index].tolist()
-        return Settings(*(self.tensors[index].get(i, x) for i, x in enumerate(row)))
+        for column, tensor in self.tensors[index].items():
+            row[column] = tensor if tensor.is_cpu else tensor.to(device)
+        return Settings(*row)
+
+    def read_back(self) -> None:
+        """Put the settings that are on a card into the table, for tensors that are not on it."""
+        for index, tensors in enumerate(self.tensors):
+            for column, tensor in tensors.items():
+                self.table[index, column] = tensor.item()
 
     def refresh(self, groups: Sequence[Group], read: Callable[[Group], Reading]) -> bool:
         """Take in new numbers. False if a change needs other kernels, and so a new table."""

@@ -5,23 +5,23 @@ and each later step only confirms that nothing has changed.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from nearone.kernels import layout
 from nearone.kernels.cpu.watch import Watch
+from nearone.kernels.gpu.transfers import is_capturing
 from nearone.kernels.program import GRADIENT, Task
 from nearone.optim import shards
 from nearone.optim import state as states
 from nearone.optim.entries import Entry, check_entry, entries_of
-from nearone.optim.fused import FusedSet, addresses_of, can_fuse, picker
+from nearone.optim.fused import FusedSet, addresses_of, can_fuse, picker, set_key
 from nearone.optim.groups import Group, GroupTable, Reading
 from nearone.optim.programs import WEIGHTS, Statistics, StepProgram
 
@@ -43,7 +43,7 @@ class Observer(Protocol):
     def vectors(self, entry: Entry) -> Mapping[str, Tensor]:
         """The observer's own vectors for a parameter, laid out like it."""
 
-    def stepped(self, results: Results, gradients: Gradients) -> None:
+    def stepped(self, results: Results) -> None:
         """The rows are overwritten by the next step."""
 
     def skipped(self, gradients: Gradients) -> None: ...
@@ -77,17 +77,24 @@ class Plan:
         observer: Observer | None,
         *,
         takes_sparse: bool,
+        zero: shards.Zero | None,
     ) -> None:
         self.groups = GroupTable(groups, read)
         self.entries = list(entries_of(groups))
         self.parameters = [entry.parameter for entry in self.entries]
         self._methods = [reading.method for reading in self.groups.readings]
         self._observer, self._takes_sparse = observer, takes_sparse
+        self.spread = shards.Spread(self.parameters, zero)
         self._sharded = any(map(shards.is_distributed, self.parameters))
         self._gradient_of = shards.local_gradient if self._sharded else attrgetter("grad")
 
     def start(self, groups: Sequence[Group], state: States) -> Work:
         """Check everything, and only then create the state that is missing."""
+        if any(map(is_capturing, self.parameters[:1])):
+            raise RuntimeError(
+                "The optimizer cannot set itself up inside a CUDA graph's capture. Take one "
+                "ordinary step first, with the same tensors and settings."
+            )
         gradients = list(map(self._gradient_of, self.parameters))
         ready = [entry for entry in self.entries if self._is_ready(entry, state)]
         if self._observer:
@@ -100,20 +107,20 @@ class Plan:
         # Tensors that share memory are stepped one after another, as torch does.
         shared = layout.overlapping([task.vectors.values() for task in tasks])
         self._in_order = {tasks[index].position for index in shared}
-        by_device: dict[torch.device, list[Task]] = defaultdict(list)
+        sets: dict[Hashable, list[Task]] = defaultdict(list)
         unfused: list[Task] = []
         for task in tasks:
             fuses = self._fuses(task, gradients[task.position])
-            (by_device[task.vectors[WEIGHTS].device] if fuses else unfused).append(task)
+            (sets[set_key(task)] if fuses else unfused).append(task)
         self._eager = [self.entries[task.position] for task in unfused]
 
-        fused_tasks = list(chain.from_iterable(by_device.values()))
+        fused_tasks = list(chain.from_iterable(sets.values()))
         held = self._held(groups, state)
         places = {id(item): place for place, item in enumerate(held)}
         addressed = (t for x in fused_tasks for t in (*x.vectors.values(), *x.counters.values()))
         tensors = {places[id(tensor)] for tensor in addressed if id(tensor) in places}
         self._watch = Watch(held, range(len(_members(groups, state))), sorted(tensors))
-        self._fused = [FusedSet(part, gradients, self.groups) for part in by_device.values()]
+        self._fused = [FusedSet(part, gradients, self.groups) for part in sets.values()]
         return Work(
             gradients,
             [(fused, addresses_of(fused.pick(gradients))) for fused in self._fused],
@@ -183,7 +190,9 @@ class Plan:
     def _task(self, entry: Entry, state: States, gradient: Tensor | None) -> Task:
         parameter, method = entry.parameter, self._methods[entry.group]
         own = state.get(parameter, {})
-        counters = states.complete(own, parameter, method, self.groups.settings(entry.group))
+        counters = states.complete(
+            own, parameter, method, self.groups.settings(entry.group, parameter.device)
+        )
         if own:
             state[parameter] = own
         vectors = {WEIGHTS: parameter, **{key: own[key] for key in method.rule.initial_state()}}

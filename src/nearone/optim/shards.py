@@ -1,12 +1,17 @@
 """Parameters that are spread over several processes."""
 
+import sys
+import traceback
+import weakref
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
+import numpy as np
 import torch
 from torch import Tensor, distributed
 
+from nearone.kernels.gpu.transfers import upload
 from nearone.kernels.program import REDUCE, Floats, Reduction
 
 
@@ -53,15 +58,20 @@ class Spread:
     A replicated tensor has no other parts, so a total counts it once.
     """
 
-    def __init__(self, parameters: Sequence[Any]) -> None:
-        self.positions: dict[tuple[Any, torch.device], list[int]] = defaultdict(list)
-        """For each process group and its device, the parameters that are split over it."""
+    def __init__(self, parameters: Sequence[Any], zero: "Zero | None" = None) -> None:
+        """Under `zero`, one process has all of a parameter and the others have an empty part."""
+        self._count, self._zero = len(parameters), zero
+        self._device = zero._default_device if zero else torch.device("cpu")
+        self.positions: dict[Any, list[int]] = defaultdict(list)
+        """For each process group, the parameters that are split over it."""
+        if zero:
+            self.positions[zero.process_group] = list(range(len(parameters)))
         for position, parameter in enumerate(parameters):
             for axis, placement in enumerate(getattr(parameter, "placements", ())):
                 mesh = parameter.device_mesh
                 if not placement.is_replicate() and mesh.size(axis) > 1:
-                    key = mesh.get_group(axis), torch.device(mesh.device_type)
-                    self.positions[key].append(position)
+                    self.positions[mesh.get_group(axis)].append(position)
+                    self._device = torch.device(mesh.device_type)
 
     def __bool__(self) -> bool:
         return bool(self.positions)
@@ -71,11 +81,48 @@ class Spread:
 
         The first axis has a reduction for each entry, and the last is by position.
         """
-        for (group, device), positions in self.positions.items():
-            mine = torch.tensor(table[..., positions], device=device).contiguous()
+        for group, positions in self.positions.items():
+            mine = torch.tensor(table[..., positions], device=self._device).contiguous()
             parts = [torch.empty_like(mine) for _ in range(group.size())]
             distributed.all_gather(parts, mine, group)
             gathered = torch.stack(parts, dim=1).cpu().numpy()
             for row, reduction, by_rank in zip(table, reductions, gathered, strict=True):
                 row[..., positions] = REDUCE[reduction].reduce(by_rank)
         return table
+
+    def sum(self, parts: Sequence[tuple[Any, Any]]) -> Tensor:
+        """The sum of all processes' values, given with their positions. It is a collective."""
+        values = torch.zeros(self._count, dtype=torch.float64, device=self._device)
+        for positions, part in parts:
+            values[upload(positions, self._device)] = torch.as_tensor(part, device=self._device)
+        if self._zero:  # whose processes each have their own list of parameters
+            distributed.all_reduce(total := values.sum(), group=self._zero.process_group)
+            return total
+        for group, positions in self.positions.items():
+            index = upload(np.array(positions), self._device)
+            distributed.all_reduce(split := values[index], group=group)
+            values[index] = split
+        return values.sum()
+
+
+Zero: TypeAlias = Any
+"""A ZeroRedundancyOptimizer. Its `param_groups` have the parameters of all the processes."""
+
+
+def calling_zero() -> Zero | None:
+    """The ZeroRedundancyOptimizer that is building an optimizer just now, if any.
+
+    It hands each one a part of the parameters, and no sign of that. Only the stack shows it.
+    """
+    frame = _caller_in("torch.distributed.optim.zero_redundancy_optimizer")
+    return frame and weakref.proxy(frame.f_locals["self"])
+
+
+def is_checkpoint_rehearsal() -> bool:
+    """torch.distributed.checkpoint steps a fresh optimizer once, only to create its state."""
+    return _caller_in("torch.distributed.checkpoint.state_dict") is not None
+
+
+def _caller_in(module: str) -> Any:
+    frames = traceback.walk_stack(sys._getframe()) if module in sys.modules else ()
+    return next((f for f, _ in frames if f.f_globals.get("__name__") == module), None)

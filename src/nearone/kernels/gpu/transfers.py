@@ -1,0 +1,76 @@
+"""Move small tables to and from a card without making the host wait for it."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+_captured: list[Any] = []
+"""What CUDA graphs read by address. There is no telling when a graph ends, so it is never freed."""
+
+
+def is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    host = torch.from_numpy(array)
+    return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
+
+
+class Mirror:
+    """A row of int64 on the card that follows one on the host."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.host = np.zeros(size, np.int64)
+        self.card = torch.zeros(size, dtype=torch.int64, device=device)
+        self._sent: bytes | None = None
+        self._replayed = False
+        self._spare: Tensor | None = self._buffer()
+
+    def _buffer(self) -> Tensor:
+        """torch reuses pinned memory only once the copy from it has finished."""
+        return torch.empty_like(self.card, device="cpu", pin_memory=self.card.is_cuda)
+
+    def spoil(self) -> None:
+        """Take note that the card's row has been written to."""
+        self._sent = None
+
+    def send(self, owner: object) -> None:
+        content = self.host.tobytes()
+        if is_capturing(self.card):
+            # Each replay copies from this buffer again, and none may be allocated now.
+            buffer, self._spare, self._replayed = self._spare, None, True
+            if buffer is None:
+                raise RuntimeError("Take one ordinary step between two captures of step().")
+            _captured.append((owner, buffer))
+        elif content == self._sent and not self._replayed:
+            return
+        else:
+            buffer = self._buffer()
+            if self._spare is None:
+                self._spare = self._buffer()
+        buffer.numpy()[:] = self.host
+        self.card.copy_(buffer, non_blocking=True)
+        self._sent = content
+
+
+class Arrivals:
+    """Numbers on a card, read once they are there."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[tuple[Tensor, torch.cuda.Event]] = deque()
+
+    def ask(self, number: Tensor) -> Iterator[float]:
+        """Ask for one more, and yield those that have arrived."""
+        if not number.is_cuda:
+            yield number.item()
+        elif not is_capturing(number):
+            copy = number.to("cpu", non_blocking=True)
+            self._waiting.append((copy, torch.cuda.current_stream(number.device).record_event()))
+            while self._waiting and self._waiting[0][1].query():
+                yield self._waiting.popleft()[0].item()

@@ -1,0 +1,97 @@
+"""Two real processes on gloo, against one process."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from support import engines
+from support.engines import SAVED_AT, STEPS, WINDOW, Training, resumed
+
+import nearone
+
+pytestmark = [
+    pytest.mark.xdist_group("distributed"),
+    pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)"),
+]
+ENGINES = ["ddp", "zero", "fsdp", "tensor"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("distributed")
+
+
+@pytest.fixture(scope="module")
+def alone(folder):
+    training = Training("alone", folder / "alone").train(range(SAVED_AT))
+    dcp.save(training.checkpoint(), checkpoint_id=folder / "alone-checkpoint")
+    return training.train(range(SAVED_AT, STEPS)).outcome()
+
+
+@pytest.fixture(scope="module")
+def ranks(folder, alone):
+    loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    environment = os.environ | loopback | {"OMP_NUM_THREADS": "1"}
+    commands = ([sys.executable, engines.__file__, str(rank), folder] for rank in range(2))
+    processes = [subprocess.Popen(command, env=environment) for command in commands]
+    try:
+        assert [process.wait(timeout=150) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    return [torch.load(folder / f"rank{rank}.pt") for rank in range(2)]
+
+
+def assert_alike(outcome, expected):
+    torch.testing.assert_close(outcome, expected, rtol=1e-6, atol=1e-12)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_weights_norms_measures_and_bounds_equal_one_processs(ranks, alone, engine):
+    assert "theorem 3.5 gradient" in alone["bounds"]
+    assert max(alone["norms"]) > engines.SETTINGS["max_grad_norm"]
+    for results in ranks:
+        assert_alike(results[engine], alone)
+        assert results[engine, "eager weights"] == 0
+
+
+@pytest.mark.parametrize("name", [*ENGINES, "ddp-resumed", "fsdp-resumed"])
+def test_one_record_equals_one_processs(ranks, folder, name):
+    run, expected = nearone.load_run(folder / name), nearone.load_run(folder / "alone")
+    for column in expected.steps.keys() - {"time"}:
+        np.testing.assert_allclose(run.steps[column], expected.steps[column], rtol=1e-9, atol=1e-15)
+    layers, expected_layers = run.windows[-1]["layers"], expected.windows[-1]["layers"]
+    assert layers["name"] == expected_layers["name"]
+    assert layers["moved"] == pytest.approx(expected_layers["moved"])
+    assert run.info["weights"] == expected.info["weights"]
+    assert len(run.superseded) == name.endswith("resumed")
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_monitor_adds_no_collective_to_an_ordinary_step(ranks, engine):
+    """The theorems' measures leave out the first step, so its sums are fetched on their own."""
+    steps = [step for step, count in enumerate(ranks[1][engine, "collectives"], 1) if count]
+    assert steps == ([] if engine == "ddp" else [1, WINDOW, 2 * WINDOW])
+
+
+@pytest.mark.parametrize("saved_by", ["ddp", "zero", "fsdp", "alone"])
+def test_resume_on_two_ranks(ranks, alone, saved_by):
+    for results in ranks:
+        assert_alike(results[saved_by, "resumed"], alone)
+
+
+def test_resume_of_two_ranks_on_one(ranks, folder, alone):
+    training = resumed("alone", folder / "fsdp-checkpoint").train(range(SAVED_AT, STEPS))
+    assert_alike(training.outcome(), alone)
+
+
+def test_bfloat16_replicas_stay_bit_identical(ranks):
+    first, second = (results["bfloat16"]["weights"] for results in ranks)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert not torch.equal(
+        first["0.weight"], Training("alone", dtype=torch.bfloat16).start["0.weight"]
+    )
