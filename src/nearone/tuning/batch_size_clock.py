@@ -1,0 +1,48 @@
+"""The wall time of a step, here and now.
+
+A search's own trials cannot say: they may come from a cache, a cluster or a crowded pool.
+"""
+
+from dataclasses import replace
+from itertools import pairwise
+from statistics import median
+from time import perf_counter
+
+import torch
+from torch import Tensor
+
+from nearone.trials import Runner, Training, Trial
+from nearone.workloads.workload import Workload
+
+_FEWEST_STEPS, _MOST_STEPS = 4, 32
+
+
+def time_steps(workload: Workload, trials: list[Trial]) -> tuple[list[float], int]:
+    """The seconds of a step of each trial, on the caller's threads, and the samples that took."""
+    largest = max(trial.batch_size for trial in trials)
+    short = [
+        replace(
+            trial,
+            lr=0.0,  # the same work, and it cannot diverge
+            steps=min(max(largest // trial.batch_size, _FEWEST_STEPS), _MOST_STEPS),
+            target_loss=None,
+            eval_every=None,
+            eval_samples=trial.batch_size,
+        )
+        for trial in trials
+    ]
+    runner = Runner(threads=torch.get_num_threads(), progress=False)
+    samples = sum(trial.steps * trial.batch_size for trial in short)
+    return runner.run(workload, short, _step_seconds), samples
+
+
+def _step_seconds(training: Training) -> float:
+    """From the end of one step to the end of the next, which leaves out the first one's set-up."""
+    ends = []
+
+    def note(_: int, loss: Tensor) -> None:
+        loss.item()  # waits for an accelerator
+        ends.append(perf_counter())
+
+    training.run(after_step=note)
+    return median(later - earlier for earlier, later in pairwise(ends))
