@@ -95,3 +95,7 @@ def test_bfloat16_replicas_stay_bit_identical(ranks):
     assert not torch.equal(
         first["0.weight"], Training("alone", dtype=torch.bfloat16).start["0.weight"]
     )
+
+
+def test_clipping_of_hidden_shards_is_refused(ranks):
+    assert "only this process's shards" in ranks[0]["fsdp1"]

@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -145,6 +145,11 @@ def main(rank, folder):
     results["zero", "resumed"] = second.train(range(SAVED_AT, STEPS)).outcome()
 
     results["bfloat16"] = Training("ddp", dtype=torch.bfloat16).train(range(STEPS)).outcome()
+    old_style = FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu"))
+    try:
+        nearone.Adam(old_style.parameters(), max_grad_norm=1.0).step()
+    except ValueError as error:
+        results["fsdp1"] = str(error)
     torch.save(results, folder / f"rank{rank}.pt")
     dist.destroy_process_group()
 

@@ -21,7 +21,7 @@ from nearone.optim.shards import local
 
 def card_of(weights: Tensor) -> torch.device | None:
     """The device, if the GPU back end is the one for it."""
-    return weights.device if weights.is_cuda and has_triton() else None
+    return weights.device if weights.is_cuda and torch.version.cuda and has_triton() else None
 
 
 def can_fuse(task: Task, gradient: Tensor | None) -> bool:

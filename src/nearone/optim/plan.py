@@ -85,6 +85,10 @@ class Plan:
         self._methods = [reading.method for reading in self.groups.readings]
         self._observer, self._takes_sparse = observer, takes_sparse
         self.spread = shards.Spread(self.parameters, zero)
+        if observer or self.groups.max_grad_norm is not None:
+            shards.refuse_hidden_shards(
+                self.parameters, "a monitor" if observer else "max_grad_norm"
+            )
         self._sharded = any(map(shards.is_distributed, self.parameters))
         self._gradient_of = shards.local_gradient if self._sharded else attrgetter("grad")
 

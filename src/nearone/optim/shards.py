@@ -4,7 +4,7 @@ import sys
 import traceback
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -44,6 +44,15 @@ def spread_like(tensor: Tensor, parameter: Any) -> Tensor:
     if is_distributed(tensor):
         return cast(Any, tensor).redistribute(mesh, placements)  # type: ignore[no-any-return]
     return distribute_tensor(tensor, mesh, placements, src_data_rank=None)
+
+
+def refuse_hidden_shards(parameters: Iterable[Tensor], what: str) -> None:
+    """FSDP1 passes its shards off as whole tensors."""
+    if any(hasattr(p, "_is_flat_param") or hasattr(p, "_fsdp_flattened") for p in parameters):
+        raise ValueError(
+            f"Under FullyShardedDataParallel, {what} would see only this process's shards. "
+            "Shard the model with fully_shard, or do without it."
+        )
 
 
 def is_first_rank() -> bool:

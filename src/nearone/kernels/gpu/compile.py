@@ -36,7 +36,11 @@ ARGUMENTS = {
 }
 ROW_FIELDS = ("program", "group", "position", "size", "first_tile")
 """A row has these, then the addresses of its counters, then those of its vectors."""
-OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}  # the trace has fused what is to be fused
+OPTIONS = {
+    "num_warps": 8,
+    "enable_fp_fusion": False,  # the trace has fused what is to be fused
+    "maxnreg": 255,  # left to itself, the assembler spills to fit one more block
+}
 ROWS_A_BLOCK = 256
 
 _THREADS, _ACCESS_BYTES = 256, 16
