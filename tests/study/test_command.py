@@ -30,7 +30,7 @@ line = nearone.Workload(
     name={NAME!r},
 )
 """
-SIZES = {"steps": 32, "batch_size": 4, "seeds": 3, "tuning_seeds": 1, "full_gradients": 4}
+SIZES = {"steps": 32, "batch_size": 4, "seeds": 2, "tuning_seeds": 1, "full_gradients": 4}
 
 
 def test_a_whole_study(tmp_path, capsys):
@@ -77,7 +77,10 @@ def check_report_of_divergence(study, file):
         study,
         changes=[replace(c, effects=dict.fromkeys(c.effects, lost)) for c in study.changes],
         theorems=[replace(check, constants=None, curves={}) for check in study.theorems],
+        reference=replace(study.reference, gradient_norm=study.reference.start_gradient_norm),
     )
+    assert "! θ* is far" in summary(diverged)
+    assert "! θ* is far" not in summary(study)
     assert "! A run diverged under Theorems 3.1" in summary(diverged)
     write_html(diverged, file)
     assert "worse: diverged runs 0 → 2" in file.read_text("utf-8")
@@ -97,7 +100,7 @@ def check_page(study, file):
         assert page.locator("img, main b").count() == 0
         assert page.locator("figure").count() >= 10
         assert page.locator("figure", has_not=page.locator(".scatterlayer path[d]")).count() == 0
-        verdicts = page.locator("table").first.locator("td:last-child").all_inner_texts()
+        verdicts = page.locator("table").first.locator("td:nth-child(4)").all_inner_texts()
         assert verdicts == [change.on_loss for change in study.changes]
 
 

@@ -32,6 +32,7 @@ class IntervalChart(Chart):
     neutral: float | None = None  # gets a vertical line
 
     def __post_init__(self) -> None:
+        self.series = {name: intervals for name, intervals in self.series.items() if intervals}
         self.rows = [row for row in self.rows if any(row in s for s in self.series.values())]
 
     @property
@@ -42,7 +43,8 @@ class IntervalChart(Chart):
         count = len(self.rows)
         layout = _layout(
             110 + count * (14 + 6 * len(self.series)),
-            x=_scale(self.is_log) | {"title": {"text": _text(self.axis), "standoff": 6}},
+            x=_scale(self.is_log)
+            | {"tickformat": ".3~g", "title": {"text": _text(self.axis), "standoff": 6}},
             y={"tickvals": list(range(count)), "ticktext": list(map(_text, self.rows))}
             | {"range": [count - 0.5, -0.5], "showgrid": False, "zeroline": False},
         )
@@ -53,7 +55,7 @@ class IntervalChart(Chart):
         ]
         if self.neutral is not None:
             layout["shapes"].append(
-                {"type": "line", "x0": self.neutral, "x1": self.neutral, "layer": "below"}
+                {"type": "line", "x0": self.neutral, "x1": self.neutral}
                 | {"yref": "paper", "y0": 0, "y1": 1, "line": {"color": INK, "width": 1}}
             )
         traces = [self._trace(index, name) for index, name in enumerate(self.series)]
@@ -90,6 +92,7 @@ class PowerLawChart(LineChart):
 
     def figure(self, points: int) -> Figure:
         figure = super().figure(points)
-        figure["layout"]["xaxis"] |= {"type": "log", "dtick": 1, "title": {"text": "K"}}
+        figure["layout"]["xaxis"] |= {"type": "log", "dtick": 1}
+        figure["layout"]["xaxis"]["title"]["text"] = "K"
         figure["layout"]["height"] += 40  # its legend is long
         return figure

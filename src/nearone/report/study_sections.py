@@ -7,10 +7,10 @@ import numpy as np
 from nearone.report.charts import Chart, Line, colour
 from nearone.report.sections import Section, Table
 from nearone.report.study_charts import IntervalChart, PowerLawChart
-from nearone.report.study_text import bound_verdict, effect, estimate
+from nearone.report.study_text import bound_verdict, effect, estimate, size
 from nearone.report.text import number
 from nearone.study import Study
-from nearone.study.claims import LOSSES, MEASURES
+from nearone.study.claims import LOSSES, MEASURES, TRAINING_LOSSES
 from nearone.study.intervals import Comparison, Interval
 from nearone.study.optimizers import BASELINE
 from nearone.study.search import RATES_TRIED
@@ -44,7 +44,7 @@ def _effect_charts(
         yield IntervalChart(
             title if is_ratio else f"{title}, where a value is not positive",
             "estimate",
-            "Left of the line is better. A comparison with a diverged run is only in the table.",
+            "Left of the line is better. The table has every comparison, diverged runs included.",
             series,
             list(effects),
             sides.format("÷" if is_ratio else "−"),
@@ -62,9 +62,14 @@ def _claims(study: Study) -> Section:
     ]
 
     def details(title: str, names: Sequence[str]) -> Table:
+        names = [name for name in names if any(name in found for found in effects.values())]
         rows = [[row, *(effect(effects[row].get(name)) for name in names)] for row in effects]
         return Table(title, "estimate", ["change", *names], rows)
 
+    verdicts = [
+        [c.claim, c.name, c.on_measures, c.on_loss, *map(size, map(c.effects.get, TRAINING_LOSSES))]
+        for c in changes
+    ]
     values = [
         [change.name, name, estimate(found.before), estimate(found.after)]
         for change in changes
@@ -81,10 +86,10 @@ def _claims(study: Study) -> Section:
         [*charts[::2], *charts[1::2]],  # the ratios first
         [
             Table(
-                "Verdicts",
+                "Verdicts on the claims",
                 "estimate",
-                ["claim", "change", "on the measures", "on the loss"],
-                [[c.claim, c.name, c.on_measures, c.on_loss] for c in changes],
+                ["claim", "change", "on the measures", "on the loss", "loss", "retuned"],
+                verdicts,
             ),
             details("Effects on the measures", MEASURES),
             details("Effects on the loss", LOSSES),
@@ -103,8 +108,8 @@ def _theorem_chart(check: TheoremCheck) -> Chart:
         plain = np.full(len(steps), curve.cauchy_schwarz)
         lines += [
             Line(f"{measure} measure", steps, means, shade, errors=errors),
-            Line("theorem", steps, bounds, shade, "dash"),
-            Line("Cauchy-Schwarz", steps, plain, shade, "dot"),
+            Line(f"{measure}: theorem", steps, bounds, shade, "dash"),
+            Line(f"{measure}: Cauchy-Schwarz", steps, plain, shade, "dot"),
         ]
     infinite = check.constants and check.constants.v_min == 0
     caption = "v* = 0 makes the theorem infinite. " if infinite else ""
@@ -229,11 +234,11 @@ def _optimizers(study: Study) -> Section:
         [e.name, *(f"{number(lr)}: {number(loss)}" for lr, loss in e.tuned.losses.items())]
         for e in entrants
     ]
-    against = "against linear decay"
+    against, columns = "against linear decay", ["method", *["rate: loss"] * RATES_TRIED]
     tables = [
         Table("Optimizers", "estimate", ["method", "rate", names[0], against], ranking),
         Table("On held-out data", "estimate", ["method", names[1], against], held_out),
-        Table("Training loss at each rate tried", "estimate", ["method"], tried, folded=True),
+        Table("Training loss at each rate tried", "estimate", columns, tried, folded=True),
     ]
     return Section(
         "Optimizers",

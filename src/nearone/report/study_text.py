@@ -1,14 +1,18 @@
 """A study in words and numbers. The terminal and the page show the same ones."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 
 from nearone.report.findings import Finding
 from nearone.report.text import counted, number
 from nearone.study import Study
+from nearone.study.claims import MEASURES
 from nearone.study.intervals import Comparison, Interval
 from nearone.study.optimizers import BASELINE
 from nearone.study.theorems import Curve
+
+_SETTLED = 0.1  # of the first ‖∇f‖
 
 
 def estimate(interval: Interval | None) -> str:
@@ -16,7 +20,20 @@ def estimate(interval: Interval | None) -> str:
         return "-"
     if math.isinf(interval.value):
         return "diverged"
-    return f"{number(interval.value)} ({number(interval.low)} to {number(interval.high)})"
+    return f"{number(interval.value)} {_range(interval)}"
+
+
+def _range(interval: Interval) -> str:
+    return f"({number(interval.low)} to {number(interval.high)})"
+
+
+def size(comparison: Comparison | None) -> str:
+    """The ratio or the difference, without its interval."""
+    if comparison is None:
+        return "-"
+    if comparison.change is None:
+        return "diverged"
+    return f"{'×' if comparison.is_ratio else 'Δ '}{number(comparison.change.value)}"
 
 
 def effect(comparison: Comparison | None) -> str:
@@ -26,9 +43,7 @@ def effect(comparison: Comparison | None) -> str:
     if comparison.change is None:
         before, after = comparison.diverged
         return f"{comparison.verdict}: diverged runs {before} → {after}"
-    return (
-        f"{comparison.verdict} {'×' if comparison.is_ratio else 'Δ '}{estimate(comparison.change)}"
-    )
+    return f"{comparison.verdict} {size(comparison)} {_range(comparison.change)}"
 
 
 def bound_verdict(curve: Curve) -> str:
@@ -48,15 +63,32 @@ def describe(study: Study) -> str:
 
 def findings(study: Study) -> list[Finding]:
     """What a reader needs to know beside the verdicts."""
-    return [*_of_theorems(study), *_of_optimizers(study), *_of_method(study)]
+    return [*_of_claims(study), *_of_theorems(study), *_of_optimizers(study), *_of_method(study)]
+
+
+def _of_claims(study: Study) -> Iterator[Finding]:
+    def tally(standings: list[str]) -> str:
+        return ", ".join(f"{count} {name}" for name, count in Counter(standings).most_common())
+
+    changes = study.changes
+    yield Finding(
+        f"Of {len(changes)} tests of the paper's claims, the measures find "
+        f"{tally([c.on_measures for c in changes])}; the loss finds "
+        f"{tally([c.on_loss for c in changes])}."
+    )
+    if names := [c.name for c in changes if any(c.effects[m].after.high < 0 for m in MEASURES)]:
+        yield Finding(
+            "A measure is negative, which the paper counts as small but which does not show "
+            f"closeness to θ*, after: {'; '.join(names)}."
+        )
 
 
 def _of_theorems(study: Study) -> Iterator[Finding]:
     checks = study.theorems
     if names := [c.name for c in checks if c.constants and c.constants.v_min == 0]:
         yield Finding(
-            f"The bound is infinite for {_theorems(names)}: v* = 0, because some weight's first "
-            "gradient is exactly zero, as behind an inactive ReLU."
+            f"The bound is infinite for {_theorems(names)}: v* = 0, because some weight has a "
+            "gradient of exactly zero at the start of a run, as behind an inactive ReLU."
         )
     if names := [c.name for c in checks if not c.curves]:
         yield Finding(f"A run diverged under {_theorems(names)}, even at the best rate.", True)
@@ -88,21 +120,29 @@ def _of_optimizers(study: Study) -> Iterator[Finding]:
         f"{len(verdicts)} methods, higher for {verdicts.count('worse')} and unclear for "
         f"{verdicts.count('unclear')}."
     )
-    if names := [entrant.name for entrant in study.optimizers if entrant.tuned.at_edge]:
-        yield Finding(
-            f"The best rate is at the edge of those tried, so a better one may exist, for: "
-            f"{'; '.join(names)}.",
-            True,
-        )
 
 
 def _of_method(study: Study) -> Iterator[Finding]:
+    names = [change.name for change in study.changes if change.rate_at_edge]
+    names += [entrant.name for entrant in study.optimizers if entrant.tuned.at_edge]
+    if names:
+        yield Finding(
+            "The best rate is at the edge of those tried, so a better one may exist, for: "
+            f"{'; '.join(names)}.",
+            True,
+        )
     reference = study.reference
     yield Finding(
         f"The measures are taken against one θ*, where the training loss is "
         f"{number(reference.loss)} and ‖∇f‖ is {number(reference.gradient_norm)}. At the start "
         f"they are {number(reference.start_loss)} and {number(reference.start_gradient_norm)}."
     )
+    if reference.gradient_norm > _SETTLED * reference.start_gradient_norm:
+        yield Finding(
+            "θ* is far from a stationary point, so the measures say little about convergence. The "
+            "losses do not depend on it. More --steps or a larger --batch-size may settle it.",
+            True,
+        )
     if study.design.samples < study.dataset_size:
         yield Finding(
             f"∇f and the training loss cover a fixed {study.design.samples:,} of "

@@ -13,7 +13,8 @@ from nearone.trials import Trial
 Standing = Literal["supported", "contradicted", "mixed", "unclear"]
 
 MEASURES = ("momentum", "gradient", "late momentum", "late gradient")
-LOSSES = ("training loss", "retuned loss", "validation loss")
+TRAINING_LOSSES = ("training loss", "retuned loss")
+LOSSES = (*TRAINING_LOSSES, "validation loss")
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Change:
         effects: by the names in MEASURES and LOSSES. "late" is the second half of the run, and
             "retuned" the training loss with each side at its own best rate. A change of the rate
             itself has none, nor has a workload without validation data a validation loss.
+        rate_at_edge: a search for either side's own rate ended at the edge of its range.
     """
 
     claim: str
@@ -31,6 +33,7 @@ class Change:
     before: Trial
     after: Trial
     effects: dict[str, Comparison]
+    rate_at_edge: bool = False
 
     @property
     def on_measures(self) -> Standing:
@@ -39,7 +42,7 @@ class Change:
     @property
     def on_loss(self) -> Standing:
         """On the training loss alone, as the paper says nothing of held-out data."""
-        return self._standing(LOSSES[:2])
+        return self._standing(TRAINING_LOSSES)
 
     def _standing(self, names: Iterable[str]) -> Standing:
         verdicts = {self.effects[name].verdict for name in names if name in self.effects}
@@ -61,7 +64,8 @@ def judge_claims(lab: Lab) -> list[Change]:
     sides = _distinct(trial for change in plan for trial in (change.before, change.after))
     observed = lab.observe(sides, "claims")
     free = _distinct(trial for c in plan if c.retune for trial in (c.before, c.after))
-    retuned = lab.score([tuned.trial for tuned in lab.tune(free, "claims")], "claims, retuned")
+    searches = lab.tune(free, "claims")
+    retuned = lab.score([tuned.trial for tuned in searches], "claims, retuned")
 
     def quantities(trial: Trial, retune: bool) -> dict[str, list[float]]:
         runs = [_quantities(run, trial) for run in observed[sides.index(trial)]]
@@ -74,7 +78,8 @@ def judge_claims(lab: Lab) -> list[Change]:
     for claim, name, before, after, retune in plan:
         old, new = quantities(before, retune), quantities(after, retune)
         effects = {key: compare(old[key], new[key]) for key in MEASURES + LOSSES if key in old}
-        changes.append(Change(claim, name, before, after, effects))
+        at_edge = retune and any(searches[free.index(side)].at_edge for side in (before, after))
+        changes.append(Change(claim, name, before, after, effects, at_edge))
     return changes
 
 

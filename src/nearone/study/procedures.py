@@ -97,6 +97,12 @@ def stretch_ends(steps: int, count: int) -> list[int]:
     return sorted({1, last // 2, *(math.ceil(last * (i / count) ** 2) for i in range(count + 1))})
 
 
+def one_step_of_each(ends: list[int], seed: int) -> list[int]:
+    """Uniform within each stretch, from a stream that is not the batches'."""
+    back = np.random.default_rng([seed, 0, 1]).integers(np.diff(ends, prepend=-1))
+    return [end - steps for end, steps in zip(ends, back.tolist(), strict=True)]
+
+
 def observe(training: Training, reference: list[Tensor], full_gradients: int) -> Outcome:
     """`score`, and both measures against `reference`.
 
@@ -108,8 +114,7 @@ def observe(training: Training, reference: list[Tensor], full_gradients: int) ->
     target = [point.to(weights) for point, weights in zip(reference, parameters, strict=True)]
     ends = stretch_ends(trial.steps, full_gradients)
     lengths = np.diff(ends, prepend=-1)
-    drawn = np.array(ends) - np.random.default_rng([trial.seed, 0, 1]).integers(lengths)
-    probed, boundaries = set(drawn.tolist()), set(ends)
+    probed, boundaries = set(one_step_of_each(ends, trial.seed)), set(ends)
     totals = [0.0]  # of the momentum measure, at each boundary
     products: list[float] = []
     norms: list[float] = []
