@@ -38,9 +38,13 @@ def add_trial_arguments(parser: argparse.ArgumentParser, default: str | None = N
 
 def workload_and_runner(args: argparse.Namespace) -> tuple[Workload, Runner]:
     try:
-        workload = load_workload(args.workload, args.data)
+        return _workload_and_runner(args)
     except ImportError as error:  # a missing extra is the user's to fix, and needs no traceback
-        raise ValueError(f"Cannot load {args.workload}: {error}") from error
+        raise ValueError(str(error)) from error
+
+
+def _workload_and_runner(args: argparse.Namespace) -> tuple[Workload, Runner]:
+    workload = load_workload(args.workload, args.data)
     if args.device:
         workload = replace(workload, device=args.device)
     jobs = args.jobs

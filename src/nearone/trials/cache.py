@@ -42,6 +42,19 @@ def _spread_of(data: Any) -> list[str]:
     return [digest(samples(data, [index])) for index in indices]
 
 
+def pack(value: object, what: str) -> bytes:
+    """A pickle that also holds lambdas, and the classes of a script."""
+    from joblib import wrap_non_picklable_objects  # type: ignore[import-untyped]
+
+    try:
+        return pickle.dumps(wrap_non_picklable_objects(value, keep_wrapper=False))
+    except (TypeError, pickle.PicklingError) as error:
+        raise ValueError(
+            f"The trial's {what} must pickle, to be sent or kept: {error}. Create that part where "
+            "it is used, and do not hold on to it. With jobs=1 a workload need not pickle."
+        ) from error
+
+
 class Cache:
     """Outcomes by key: pickles in a folder, or without one in memory."""
 
@@ -71,7 +84,7 @@ class Cache:
         return found
 
     def save(self, key: str, outcome: object) -> None:
-        content = pickle.dumps(outcome)
+        content = pack(outcome, "outcome")
         if self._folder:  # renamed when whole, as other searches may share the folder
             partial = self._folder / f"{uuid.uuid4().hex}.partial"
             partial.write_bytes(content)

@@ -1,15 +1,19 @@
 """`Runner`: many trials, here or through joblib, with the same results wherever they run."""
 
+import pickle
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from importlib.util import find_spec
 from os import PathLike
 from typing import Any, TypeVar, overload
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from nearone.trials.cache import Cache, fingerprint
+from nearone.trials.cache import Cache, fingerprint, pack
 from nearone.trials.digest import digest
 from nearone.trials.training import Result, Training
 from nearone.trials.trial import Trial
@@ -49,6 +53,10 @@ class Runner:
         if jobs != -1:
             check_count("jobs, unless -1 for every core,", jobs)
         check_count("threads", threads)
+        if scheduler is not None and find_spec("distributed") is None:
+            raise ImportError(
+                'A scheduler needs Dask. In nearone\'s clone, run: pip install ".[dask]"'
+            )
         self.jobs, self.scheduler, self.threads, self.progress = jobs, scheduler, threads, progress
         self._cache = Cache(cache)
         self.trials_run = 0  # those that were not in the cache
@@ -121,16 +129,21 @@ class Runner:
         report: Callable[[int], None],
     ) -> Iterator[tuple[str, Any]]:
         """Each key with its outcome, as they finish."""
-        tasks = [(key, workload, trial, procedure, self.threads) for key, trial in trials.items()]
-        if not tasks or (self.scheduler is None and (self.jobs == 1 or len(tasks) == 1)):
-            yield from (_perform(*task, report) for task in tasks)
+        if not trials or (self.scheduler is None and (self.jobs == 1 or len(trials) == 1)):
+            for key, trial in trials.items():
+                yield key, _perform(workload, trial, procedure, self.threads, report)
             return
         import joblib  # type: ignore[import-untyped]
 
+        # Packed here and once: under Dask, joblib waits forever for a task that will not pickle.
+        # As an array, it is mapped into local workers' memory and sent to a cluster one time.
+        work = np.frombuffer(pack((workload, procedure, self.threads), "workload"), np.uint8)
         with _cluster(self.scheduler):
             jobs = self.jobs if self.scheduler is None else -1
             parallel = joblib.Parallel(jobs, return_as="generator_unordered", batch_size=1)
-            yield from parallel(joblib.delayed(_perform)(*task) for task in tasks)
+            tasks = (joblib.delayed(_perform_packed)(work, *item) for item in trials.items())
+            for key, outcome in parallel(tasks):
+                yield key, pickle.loads(outcome)
 
 
 def _canonical(trial: Trial) -> Trial:
@@ -140,19 +153,23 @@ def _canonical(trial: Trial) -> Trial:
     return replace(trial, lr=float(trial.lr), betas=betas, keywords=keywords)
 
 
+def _perform_packed(work: NDArray[np.uint8], key: str, trial: Trial) -> tuple[str, bytes]:
+    workload, procedure, threads = pickle.loads(work.data)
+    return key, pack(_perform(workload, trial, procedure, threads), "outcome")
+
+
 def _perform(
-    key: str,
     workload: Workload,
     trial: Trial,
     procedure: Procedure,
     threads: int,
     report: Callable[[int], None] | None = None,
-) -> tuple[str, Any]:
+) -> Any:
     with _ONE_AT_A_TIME, seeded(trial.seed, workload.device):
         before = torch.get_num_threads()
         torch.set_num_threads(threads)
         try:
-            return key, procedure(Training(workload, trial, report))
+            return procedure(Training(workload, trial, report))
         finally:
             torch.set_num_threads(before)
 
@@ -164,13 +181,8 @@ def _cluster(scheduler: str | None) -> Iterator[None]:
         yield
         return
     import joblib
+    from distributed import Client
 
-    try:
-        from distributed import Client
-    except ImportError as error:
-        raise ImportError(
-            'A scheduler needs Dask. In nearone\'s clone, run: pip install ".[dask]"'
-        ) from error
     try:
         client = Client(scheduler)  # type: ignore[no-untyped-call]
     except OSError as error:

@@ -113,7 +113,7 @@ class Training:
                 return
             for parameter in parameters:  # zero_grad's bookkeeping shows on a small model
                 parameter.grad = None
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             if scheduled:
                 for group in optimizer.param_groups:
                     group["lr"] = trial.lr * trial.rate_factor(step)

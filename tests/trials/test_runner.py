@@ -1,0 +1,249 @@
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+from nearone import Workload
+from nearone.trials import Runner, Trial
+from nearone.trials.cache import fingerprint
+from nearone.workloads import load_workload
+
+SOURCE = """
+import functools, threading
+import numpy as np, torch, nearone
+import runner_test_helper as helper
+
+POWER = 2
+DATA = torch.linspace(0, 1, 6000).reshape(3000, 2)
+
+class Rows(torch.utils.data.Dataset):
+    def __init__(self):
+        self.rows, self.lock, self.tags = DATA.numpy(), threading.Lock(), {"a", "b", "c"}
+    def __len__(self):
+        return len(self.rows)
+    def __getitem__(self, index):
+        return {"x": self.rows[index]}
+
+class Net(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.first, self.drop = torch.nn.Linear(2, width), torch.nn.Dropout(0.1)
+    def forward(self, x):
+        return self.drop(self.first(x)).tanh()
+
+@functools.lru_cache
+def offset():
+    return 0.5
+
+def make_loss(scale):
+    @torch.enable_grad()
+    def loss(model, batch, shift=0.0):
+        error = helper.bend(model(batch["x"])) - offset() + shift
+        return scale * error.abs().pow(POWER).mean()
+    return loss
+
+workload = nearone.Workload(functools.partial(Net, 4), Rows(), make_loss(1.0))
+"""
+HELPER = "def bend(x):\n    return x * 1.5\n"
+TRIALS = [Trial(lr=lr, steps=12, batch_size=4, eval_samples=16) for lr in (0.01, 0.03, 0.1, 0.3)]
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    """The workload above, after replacing one piece of its source."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def load(old="", new=""):
+        assert old in SOURCE + HELPER
+        sys.modules.pop("runner_test_helper", None)
+        (tmp_path / "runner_test_helper.py").write_text(HELPER.replace(old, new))
+        (tmp_path / "own.py").write_text(SOURCE.replace(old, new))
+        return load_workload(f"{tmp_path}/own.py:workload")
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("POWER = 2", "POWER = 3"),
+        (".tanh()", ".sin()"),
+        ("Dropout(0.1)", "Dropout(0.2)"),
+        ("Net, 4", "Net, 5"),
+        ("make_loss(1.0)", "make_loss(2.0)"),
+        ("shift=0.0", "shift=0.1"),
+        ("return 0.5", "return 0.6"),
+        ("x * 1.5", "x * 2.5"),
+        ("self.rows[index]", "self.rows[index] + (index == 1)"),
+        ("class Rows", "DATA[1, 1] += 1e-6\nclass Rows"),
+        ("make_loss(1.0))", "make_loss(1.0), validation=Rows())"),
+        ("make_loss(1.0))", "make_loss(1.0), collate=torch.utils.data.default_collate)"),
+    ],
+)
+def test_any_change_of_code_or_data_is_another_workload(load, old, new):
+    assert fingerprint(load()) != fingerprint(load(old, new))
+
+
+def test_a_comment_and_another_process_are_no_change(load, tmp_path):
+    expected = fingerprint(load())
+    load("POWER = 2", "# squares\n\nPOWER = 2")
+    code = (
+        "from nearone.trials.cache import fingerprint; from nearone.workloads import *; "
+        "print(fingerprint(load_workload('own.py:workload')), end='')"
+    )
+    environment = os.environ | {"PYTHONHASHSEED": "123"}
+    output = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment)
+    assert output.decode() == expected
+
+
+class Files:
+    def __init__(self, paths):
+        self.paths = paths
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        return float(self.paths[index].read_text())
+
+
+def test_files_behind_the_data_and_the_model_count(tmp_path):
+    usual, rare, weights = tmp_path / "usual", tmp_path / "rare", tmp_path / "weights"
+    for path in usual, rare, weights:
+        path.write_text("1")
+    workload = Workload(
+        lambda: nn.PReLU(init=float(weights.read_text())),
+        Files([usual, rare] + [usual] * 5000),  # no spread of samples includes the second
+        lambda model, x: model(x).mean(),
+    )
+    seen = {fingerprint(workload)}
+    for path in rare, weights:
+        path.write_text("2.5")
+        seen.add(fingerprint(workload))
+    assert len(seen) == 3
+
+
+def test_data_changed_in_place_is_not_served_stale():
+    workload, runner = load_workload("quadratic"), Runner(progress=False)
+    (before,) = runner.run(workload, TRIALS[:1])
+    workload.dataset.tensors[0].add_(1)
+    assert runner.run(workload, TRIALS[:1])[0].loss != before.loss
+
+
+def interruptible(training):
+    if os.environ.get("INTERRUPT_AT") == str(training.trial.lr):
+        raise KeyboardInterrupt
+    return training.run().curve
+
+
+def test_an_interrupted_search_resumes(load, tmp_path, monkeypatch):
+    def search():
+        runner = Runner(cache=tmp_path / "kept", progress=False)
+        return runner.run(load(), TRIALS, interruptible), runner.trials_run
+
+    monkeypatch.setenv("INTERRUPT_AT", "0.3")
+    with pytest.raises(KeyboardInterrupt):
+        search()
+    monkeypatch.delenv("INTERRUPT_AT")
+    expected = [result.curve for result in Runner(progress=False).run(load(), TRIALS)]
+    assert search() == (expected, 1)
+    assert search() == (expected, 0)
+    next((tmp_path / "kept").iterdir()).write_bytes(b"cut sh")
+    assert search() == (expected, 1)
+
+
+def test_a_trial_runs_once_for_each_procedure():
+    def scaled(factor, training):
+        return factor * training.run().loss
+
+    workload, runner = load_workload("quadratic"), Runner(progress=False)
+    spellings = [replace(TRIALS[0], lr=1), replace(TRIALS[0], lr=1.0)]
+    once, again = runner.run(workload, spellings, partial(scaled, 1))
+    assert runner.run(workload, spellings, partial(scaled, 2)) == [2 * once, 2 * again]
+    assert runner.trials_run == 2
+
+
+def test_progress_shows_the_time_left(capsys):
+    Runner().run(load_workload("quadratic"), TRIALS, label="Probing")
+    out, err = capsys.readouterr()
+    assert not out
+    assert "Probing" in err
+    assert "left" in err
+
+
+def self_contained(load):
+    """Without the helper module, which workers do not have, and without what cannot pickle."""
+    workload = load('helper.bend(model(batch["x"])) - offset()', 'model(batch["x"])')
+    del workload.dataset.lock
+    return workload
+
+
+def test_local_workers_give_the_same_results(load):
+    from joblib.externals.loky import get_reusable_executor
+
+    def procedure(training):
+        return training.run().curve, os.getpid()
+
+    workload = self_contained(load)
+    try:
+        curves, workers = zip(*Runner(2).run(workload, TRIALS, procedure), strict=True)
+    finally:
+        get_reusable_executor().shutdown()
+    assert list(curves) == [result.curve for result in Runner().run(workload, TRIALS)]
+    assert os.getpid() not in workers
+
+
+def test_a_dask_cluster_gives_the_same_results(load, tmp_path):
+    distributed = pytest.importorskip("distributed")
+    from dask import config
+
+    def procedure(training):
+        from distributed import get_worker
+
+        return training.run().curve, get_worker().name
+
+    workload = self_contained(load)
+    with (
+        config.set({"temporary-directory": str(tmp_path)}),
+        distributed.LocalCluster(
+            n_workers=1,
+            threads_per_worker=3,  # which share the random streams that dropout draws from
+            processes=False,
+            protocol="tcp://",
+            host="127.0.0.1",
+            dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": False},
+        ) as cluster,
+    ):
+        outcomes = Runner(scheduler=cluster.scheduler_address).run(workload, TRIALS, procedure)
+    assert outcomes == [(result.curve, 0) for result in Runner().run(workload, TRIALS)]
+
+
+def test_a_workload_that_cannot_be_sent_says_so(load):
+    with pytest.raises(ValueError, match=r"must pickle.*lock"):
+        Runner(scheduler="never contacted").run(load(), TRIALS)
+
+
+def test_bad_runners(tmp_path, monkeypatch):
+    workload = load_workload("quadratic")
+    with pytest.raises(ValueError, match="-1 for every core"):
+        Runner(0)
+    (tmp_path / "file").touch()
+    with pytest.raises(OSError, match="Name another folder"):
+        Runner(cache=tmp_path / "file").run(workload, TRIALS)
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    with pytest.raises(ImportError, match=r'pip install "\.\[dask\]"'):
+        Runner(scheduler="never contacted")
+
+
+def test_the_callers_threads_are_put_back(set_threads):
+    set_threads(2)
+    workload = load_workload("quadratic")
+    assert Runner().run(workload, TRIALS[:1], lambda _: torch.get_num_threads()) == [1]
+    assert torch.get_num_threads() == 2
