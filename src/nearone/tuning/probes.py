@@ -1,0 +1,101 @@
+"""Short runs at several rates, and where their losses put the best one."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+
+from nearone.trials import Result, Runner, Trial
+from nearone.workloads import Workload
+
+
+def rounded(lr: float) -> float:
+    """Two digits: more would be noise, and would not paste well."""
+    return float(f"{lr:.2g}")
+
+
+@dataclass
+class Sweep:
+    """Probes that differ only in rate and seed. Each is the whole run, with its schedule squeezed.
+
+    Attributes:
+        purpose: what it is to find out, for people.
+        results: of every probe so far.
+    """
+
+    purpose: str
+    results: list[Result] = field(default_factory=list)
+
+    @property
+    def steps(self) -> int:
+        return self.results[0].trial.steps
+
+    @property
+    def seeds(self) -> list[int]:
+        return sorted({result.trial.seed for result in self.results})
+
+    def losses(self, seed: int | None = None) -> dict[float, float]:
+        """By rising rate, for one seed: by default the first."""
+        seed = self.seeds[0] if seed is None else seed
+        return dict(sorted((r.trial.lr, r.loss) for r in self.results if r.trial.seed == seed))
+
+    def best(self, seed: int | None = None) -> float:
+        """The rate with the least loss. Of equals, such as diverged ones, the smallest."""
+        losses = self.losses(seed)
+        return min(losses, key=losses.__getitem__)
+
+    def neighbours(self, seed: int | None = None) -> tuple[float | None, float | None]:
+        """The probed rates on either side of the best. None at an edge."""
+        rates, best = list(self.losses(seed)), self.best(seed)
+        below = max((rate for rate in rates if rate < best), default=None)
+        return below, min((rate for rate in rates if rate > best), default=None)
+
+    def optimum(self, seed: int | None = None) -> float:
+        """The lowest point of the parabola, over log rate, through the best and its neighbours."""
+        losses, best, (below, above) = self.losses(seed), self.best(seed), self.neighbours(seed)
+        if below is None or above is None:
+            return best
+        left, right = math.log(best / below), math.log(above / best)
+        fall, rise = (losses[below] - losses[best]) / left, (losses[above] - losses[best]) / right
+        # A parabola's slope at the middle of each gap is that gap's. Beside a divergence this
+        # gives the middle of the lower gap, which is the safe side.
+        share = fall / (fall + rise) if math.isfinite(fall) else 0.5
+        return best * math.exp(share * (left + right) / 2 - left / 2)
+
+    def mean_optimum(self) -> float:
+        return math.exp(fmean(math.log(self.optimum(seed)) for seed in self.seeds))
+
+
+@dataclass
+class Prober:
+    """Runs probes of one run, and never more steps in all than that run has."""
+
+    run: Trial
+    runner: Runner
+    spent: int = 0
+
+    def affords(self, steps: int) -> bool:
+        return self.spent + steps <= self.run.steps
+
+    def probe(
+        self, sweep: Sweep, workload: Workload, steps: int, rates: Iterable[float], repeat: int = 0
+    ) -> None:
+        warmup = self.run.warmup * steps // self.run.steps
+        short = replace(self.run, steps=steps, warmup=warmup, seed=self.run.seed + repeat)
+        trials = [replace(short, lr=rounded(rate)) for rate in rates]
+        label = f"{sweep.purpose} ({self.spent / self.run.steps:.0%} of the budget spent)"
+        results = self.runner.run(workload, trials, label=label)
+        sweep.results += results
+        self.spent += sum(result.steps for result in results)
+
+    def widen(
+        self, sweep: Sweep, workload: Workload, factor: float, keep: int = 0, repeat: int = 0
+    ) -> None:
+        """While the best probe is at an edge, add one beyond it. `keep` steps stay unspent."""
+        seed = self.run.seed + repeat
+        while None in (sides := sweep.neighbours(seed)) and self.affords(sweep.steps + keep):
+            rate = sweep.best(seed) * (1 / factor if sides[0] is None else factor)
+            # A probe that diverges at once costs no steps, so the budget alone may never end this.
+            if not 1e-12 < rate < 1e12:
+                return
+            self.probe(sweep, workload, sweep.steps, [rate], repeat)

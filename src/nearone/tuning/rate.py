@@ -1,0 +1,180 @@
+"""`advise`: the learning rate for a run, from probes that together cost no more than that run.
+
+1. Scouts, a twentieth of the run each and a factor 4 apart, find the order of magnitude.
+2. Probes of a tenth, a factor 2 apart, find the best rate there.
+3. A run of many epochs can overfit where its probes cannot. So probes on a tenth of the data, which
+   make as many epochs as the run, may lower the rate.
+4. What is left repeats the deciding probes on another seed.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Subset
+
+from nearone.trials import Runner, Schedule, Trial
+from nearone.tuning.advice import Advice, Confidence, default_of
+from nearone.tuning.probes import Prober, Sweep, rounded
+from nearone.workloads.workload import Workload, check_count
+
+_SCOUTS_A_RUN, _PROBES_A_RUN = 20, 10
+# A run's best rate over that of a probe a tenth as long was 0.5 to 1.2 on the design workloads.
+_LENGTH_CORRECTION = 0.7
+_MANY_EPOCHS = 4
+_FEWEST_SAMPLES_TO_SPLIT = 100
+_FEWEST_TELLING_STEPS = 20
+
+
+def advise(
+    workload: Workload,
+    steps: int,
+    batch_size: int,
+    *,
+    optimizer: str = "Adam",
+    betas: tuple[float, float] | None = None,
+    keywords: Mapping[str, Any] | None = None,
+    schedule: Schedule = "linear",
+    warmup: int = 0,
+    start: float | None = None,
+    seed: int = 0,
+    runner: Runner | None = None,
+) -> Advice:
+    """The rate for a run of `steps` batches of `batch_size`, for at most that run's samples.
+
+    Args:
+        optimizer, betas, keywords, schedule, warmup: the rest of the run, as in `Trial`. They are
+            not searched.
+        start: the first rate to try; by default the optimizer's own. The search moves either way.
+        seed: that of the first probes. Their repeats take the next.
+        runner: where the probes run and are kept; by default here, and not on disk.
+    """
+    check_count("steps", steps, _SCOUTS_A_RUN)
+    run = Trial(
+        lr=0.0,
+        steps=steps,
+        batch_size=batch_size,
+        optimizer=optimizer,
+        betas=betas,
+        keywords=dict(keywords or {}),
+        schedule=schedule,
+        warmup=warmup,
+        seed=seed,
+    )
+    start = default_of(optimizer, "lr") if start is None else start
+    if not 0 < start < math.inf:
+        raise ValueError(f"start must be a rate above 0, got {start}.")
+    prober = Prober(replace(run, lr=start), runner or Runner())
+    sweeps, deciding = _search(prober, workload)
+
+    responds = len({result.loss for result in deciding.results}) > 1
+    low, high = _bracket(deciding) if responds else (None, None)
+    lr = rounded(_LENGTH_CORRECTION * deciding.mean_optimum()) if responds else start
+    doubts = list(_doubts(deciding, low, high, responds))
+    levels = {level for level, _ in doubts}
+    notes = [text for _, text in doubts]
+    if deciding is not sweeps[1]:
+        notes.append(
+            f"The run makes {_epochs(workload, run):.0f} epochs, so the rate is lowered against "
+            "overfitting. Fewer steps or more regularisation may do better still."
+        )
+    if workload.validation is None:
+        notes.append("There is no validation set, so overfitting goes unseen.")
+    return Advice(
+        trial=replace(run, lr=lr),
+        low=low and rounded(_LENGTH_CORRECTION * low),
+        high=high and rounded(_LENGTH_CORRECTION * high),
+        confidence="low" if "low" in levels else "medium" if levels else "high",
+        notes=tuple(notes),
+        judged_on=workload.judged_on,
+        samples_used=prober.spent * batch_size,
+        sweeps=tuple(sweeps),
+    )
+
+
+def _search(prober: Prober, workload: Workload) -> tuple[list[Sweep], Sweep]:
+    """All sweeps, and the one that decides the rate."""
+    run = prober.run
+    length = run.steps // _PROBES_A_RUN
+    scouts = Sweep("Scouting")
+    prober.probe(scouts, workload, run.steps // _SCOUTS_A_RUN, [run.lr * 4**k for k in range(3)])
+    prober.widen(scouts, workload, 4, keep=4 * length)
+    _require_a_finite_loss(scouts)
+
+    probes, centre = Sweep("Probing"), scouts.optimum()
+    prober.probe(probes, workload, length, [centre / 2, centre, centre * 2])
+    prober.widen(probes, workload, 2)
+    _require_a_finite_loss(probes)
+    sweeps, deciding, probed = [scouts, probes], probes, workload
+
+    if _may_overfit(workload, run) and prober.affords(2 * length):
+        small, centre = Sweep("Probing on a tenth of the data"), probes.optimum()
+        miniature = _miniature(workload, run.seed)
+        prober.probe(small, miniature, length, [centre / 3, centre])
+        if small.neighbours()[0] is None:
+            prober.widen(small, miniature, 3)
+        elif prober.affords(length):  # it can only lower the rate, so one above is enough
+            prober.probe(small, miniature, length, [centre * 3])
+        sweeps.append(small)
+        if small.optimum() < rounded(centre) and math.isfinite(small.losses()[small.best()]):
+            deciding, probed = small, miniature
+
+    below, above = deciding.neighbours()
+    if below and above and prober.affords(3 * length):
+        prober.probe(deciding, probed, length, [below, deciding.best(), above], repeat=1)
+        prober.widen(deciding, probed, 2, repeat=1)
+    return sweeps, deciding
+
+
+def _epochs(workload: Workload, run: Trial) -> float:
+    return run.steps * run.batch_size / len(workload.dataset)
+
+
+def _may_overfit(workload: Workload, run: Trial) -> bool:
+    splits = workload.validation is not None and len(workload.dataset) >= _FEWEST_SAMPLES_TO_SPLIT
+    return splits and _epochs(workload, run) > _MANY_EPOCHS
+
+
+def _miniature(workload: Workload, seed: int) -> Workload:
+    size = len(workload.dataset)
+    chosen = np.random.default_rng(seed).choice(size, size // _PROBES_A_RUN, replace=False)
+    return replace(workload, dataset=Subset(workload.dataset, chosen.tolist()))
+
+
+def _require_a_finite_loss(sweep: Sweep) -> None:
+    if all(result.diverged for result in sweep.results):
+        raise ValueError(
+            f"Every probe diverged, down to a rate of {min(sweep.losses()):g}. Look for NaN or "
+            "infinite values in the data and in the untrained model's loss."
+        )
+
+
+def _bracket(sweep: Sweep) -> tuple[float | None, float | None]:
+    """The nearest rates that are below and above every seed's best."""
+    rates = {result.trial.lr for result in sweep.results}
+    bests = [sweep.best(seed) for seed in sweep.seeds]
+    low = max((rate for rate in rates if rate < min(bests)), default=None)
+    return low, min((rate for rate in rates if rate > max(bests)), default=None)
+
+
+def _doubts(
+    sweep: Sweep, low: float | None, high: float | None, responds: bool
+) -> Iterator[tuple[Confidence, str]]:
+    """Each reason to be less sure, with the confidence that it leaves."""
+    if not responds:
+        yield "low", "Every rate gave the same loss, so this is the starting rate. Check the loss."
+        return
+    if low is None or high is None:
+        side = "lower" if low is None else "higher"
+        yield "low", f"The best probe is still at an edge. Search again with a {side} start."
+    if sweep.steps < _FEWEST_TELLING_STEPS:
+        yield "low", f"Probes of {sweep.steps} steps say little about a run."
+    optima = [sweep.optimum(seed) for seed in sweep.seeds]
+    if len(optima) == 1:
+        yield "medium", "The probes ran on one seed only."
+    elif (apart := max(optima) / min(optima)) > 1.5:
+        yield "low" if apart > 3 else "medium", f"Two seeds differ by a factor {apart:.1f}."
+    if any(r.diverged and r.trial.lr == high for r in sweep.results):
+        yield "medium", f"A probe at {high:g} diverged. A warm-up or clipping may make this safer."
