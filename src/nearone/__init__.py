@@ -8,6 +8,9 @@ from nearone.optim.classic import SGD, Adagrad, RMSprop
 from nearone.optim.relatives import AdaBelief, AdaFom, GenericAdam, Padam, Yogi
 from nearone.record import RecordError, Run, load_run
 from nearone.theorems import theorem_settings
+from nearone.tuning.batch_size import critical_batch_size
+from nearone.tuning.noise import gradient_noise
+from nearone.tuning.rate import advise
 from nearone.workloads import Workload
 
 __all__ = [
@@ -26,6 +29,9 @@ __all__ = [
     "Run",
     "Workload",
     "Yogi",
+    "advise",
+    "critical_batch_size",
+    "gradient_noise",
     "load_run",
     "theorem_settings",
     "theory",
