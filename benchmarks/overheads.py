@@ -15,7 +15,8 @@ import time, torch
 p = torch.zeros(1000, requires_grad=True); p.grad = torch.ones(1000)
 start = time.perf_counter()
 import {module}
-{module}.AdamW([p]).step()
+optimizer = {module}.AdamW([p])
+optimizer.step(); optimizer.step()
 print(time.perf_counter() - start)
 """
 PEAK_MEMORY = """

@@ -12,7 +12,7 @@ from nearone.arrays import Array, Namespace
 
 Correction = Literal["power", "product", "none"]
 
-_FLOAT32_WHOLE_NUMBERS = 2.0**24
+FLOAT32_WHOLE_NUMBERS = 2.0**24
 
 
 class Settings(NamedTuple):
@@ -111,7 +111,7 @@ class Schedule:
             weight_decay=settings.weight_decay,
             inflow=xp.where(t == 1.0, 1.0, 1.0 - settings.dampening),
             gradient_scale=settings.gradient_scale,
-            tick=t - xp.floor(t / _FLOAT32_WHOLE_NUMBERS) * _FLOAT32_WHOLE_NUMBERS,
+            tick=t - xp.floor(t / FLOAT32_WHOLE_NUMBERS) * FLOAT32_WHOLE_NUMBERS,
         )
         return coefficients, dict(zip(self.counters, (t, c, q), strict=False))
 

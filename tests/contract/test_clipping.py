@@ -88,15 +88,19 @@ def test_sparse_gradient_is_clipped_by_its_coalesced_norm(cls):
     torch.testing.assert_close(*results)
 
 
-def test_monitor_records_a_skipped_step(tmp_path):
+def test_monitor_records_a_skipped_step(tmp_path, backend):
     optimizer = nearone.Adam(zip("abc", params := parameters(), strict=True), max_grad_norm=1.0)
     with nearone.Monitor(optimizer, tmp_path, level="full") as monitor:
         train(optimizer, range(2))
-        before = monitor.measure("gradient")
+        monitor.log(loss=1.0)
+        before = monitor.measure("gradient") * monitor.steps
         params[2].grad[0] = math.nan
         with pytest.warns(RuntimeWarning, match="skipped"):
             optimizer.step()
-        assert (monitor.steps, monitor.measure("gradient")) == (2, before)
+        monitor.log(loss=math.nan)
+        assert monitor.steps == (3 if backend == "triton" else 2)  # the host has not waited to see
+        assert monitor.measure("gradient") * monitor.steps == pytest.approx(before, rel=1e-12)
+    assert nearone.load_run(tmp_path).steps["loss"][1] == 1.0
     assert monitor.first_non_finite == (3, "c")
     assert nearone.load_run(tmp_path).events[-1] == {
         "step": 3,

@@ -211,11 +211,19 @@ def test_gradients_are_left_alone_and_not_kept_alive(variant):
     [
         (lambda p: p.untyped_storage().resize_(0), "freed"),
         (lambda p: p.grad.untyped_storage().resize_(0), "freed"),
+        (lambda p: p.grad.untyped_storage().resize_(16), "freed"),
         (lambda p: setattr(p, "data", torch.zeros(5)), "its gradient is"),
         (lambda p: setattr(p.grad, "data", torch.zeros(5)), "its gradient is"),
         (lambda p: setattr(p, "data", torch.zeros(1).expand(p.shape)), "expanded"),
     ],
-    ids=["freed weights", "freed gradient", "resized weights", "resized gradient", "expanded"],
+    ids=[
+        "freed weights",
+        "freed gradient",
+        "shrunk gradient",
+        "resized weights",
+        "resized gradient",
+        "expanded",
+    ],
 )
 def test_unusable_tensor_raises_before_anything_changes(variant, spoil, message):
     params = parameters()

@@ -31,7 +31,7 @@ def kernels_of(variant, dtype, level, **keywords):
     def collect(batch, *_):
         advance, apply, add_up, _ = batch._kernels
         kernels.extend([advance] * batch._advances + [apply] + [add_up] * bool(batch._total_count))
-        return batch._results.zero_()
+        return batch.results.zero_()
 
     fused.card_of, GpuBatch.run = lambda weights: weights.device, collect
     groups = [{"params": params[:1], "weight_decay": 0.0}, {"params": params[1:]}]

@@ -107,6 +107,16 @@ def halve_the_rate(optimizer, step):
     optimizer.param_groups[0]["lr"] = 0.05 if step < 30 else 0.025
 
 
+def clear_the_state(optimizer, step):
+    if step == 20:
+        optimizer.state.clear()
+
+
+def lower_the_maximum(optimizer, step):
+    for state in optimizer.state.values():
+        state["max_corrected_exp_avg_sq"].mul_(0.5 if step == 20 else 1)
+
+
 def drop_the_maximum(optimizer, step):
     optimizer.param_groups[0]["monotone"] = step < 30
 
@@ -124,6 +134,8 @@ def drop_the_maximum(optimizer, step):
         ({"alter": start_late}, "no gradient"),
         ({"alter": halve_the_rate}, "changed during the run"),
         ({"alter": drop_the_maximum}, "changed during the run"),
+        ({"alter": clear_the_state}, "not from the same steps"),
+        ({"alter": lower_the_maximum}, "lowered from outside"),
         ({"steps": 1}, "starts at step 2"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",

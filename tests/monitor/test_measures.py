@@ -76,9 +76,9 @@ def test_weights_moved_from_outside_keep_the_measures_exact():
     monitor, path = monitored(params := parameters(dtype=torch.float64), weight_decay=0)
     path.run(20, lambda _: params[0].data.clamp_(-0.5, 0.5))
     assert_exact(monitor, path)
-    lean = next(bound for bound in monitor.bounds() if bound.name == "lean")
-    assert lean.value is None
-    assert "other than the optimizer" in lean.status
+    for bound in monitor.bounds():
+        assert (bound.value is None) == (bound.name != "cauchy-schwarz")
+        assert bound.name != "sharp" or "other than the optimizer" in bound.status
 
 
 @pytest.mark.parametrize("join", ["new group", "front of the list"])
@@ -122,7 +122,8 @@ def test_reference_by_name_with_frozen_layers():
     start = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     model[0].requires_grad_(False)
     optimizer = nearone.Adam(list(model.parameters())[::-1], lr=0.1)
-    monitor, path = nearone.Monitor(optimizer, level="full", model=model), Trajectory(optimizer)
+    compiled = torch.compile(model, backend="eager")  # whose names have a prefix
+    monitor, path = nearone.Monitor(optimizer, level="full", model=compiled), Trajectory(optimizer)
     for _ in range(5):
         optimizer.zero_grad()
         model(torch.ones(3).double()).square().sum().backward()

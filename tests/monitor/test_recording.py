@@ -16,6 +16,7 @@ import pytest
 import torch
 from support.pairs import assert_same, parameters, parameters_of, set_gradients, snapshot, train
 from support.trajectory import Trajectory
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import nearone
 from nearone.kernels.cpu.batch import CpuBatch
@@ -283,3 +284,22 @@ def test_memory_does_not_grow_with_the_steps(tmp_path):
 def test_misuse_is_explained(use, error, message):
     with pytest.raises(error, match=message):
         use(nearone.Adam(parameters()))
+
+
+def test_load_that_fails_half_way_changes_nothing():
+    job = Job(None).train(range(3))
+    saved = job.monitor.state_dict()
+    del saved["vectors"]["2/w"]
+    with pytest.raises(KeyError):
+        job.monitor.load_state_dict(saved)
+    expected = Job(None).train(range(6)).monitor.measure("gradient")
+    assert job.train(range(3, 6)).monitor.measure("gradient") == pytest.approx(expected, rel=1e-12)
+
+
+def test_rehearsal_by_distributed_checkpoint_is_no_step():
+    model = torch.nn.ParameterList(parameters())
+    with nearone.Monitor(optimizer := nearone.SGD(model.parameters())) as monitor:
+        train(optimizer, range(3))
+        optimizer.zero_grad()
+        get_optimizer_state_dict(model, optimizer)
+    assert monitor.steps == 3

@@ -37,8 +37,9 @@ def test_bad_settings_raise_wherever_they_come_from(bad, message):
     before, groups = snapshot(optimizer), optimizer.state_dict()["param_groups"]
     with pytest.raises(ValueError, match=message):
         optimizer.add_param_group({"params": parameters(), **bad})
-    with pytest.raises(ValueError, match=message):
-        optimizer.load_state_dict({"state": {}, "param_groups": [groups[0] | bad]})
+    if not bad.keys() & {"lr", "betas"}:  # which a scheduler may have left so; see below
+        with pytest.raises(ValueError, match=message):
+            optimizer.load_state_dict({"state": {}, "param_groups": [groups[0] | bad]})
     assert optimizer.state_dict()["param_groups"] == groups
 
     optimizer.param_groups[0].update(bad)
@@ -124,3 +125,28 @@ def test_default_exponents_give_the_best_rate(theorem):
     keywords = nearone.theorem_settings(theorem)
     assert keywords.get("lr_power", 0) + keywords.get("beta2_power", 0) / 2 == 0.5
     assert (keywords["monotone"], keywords["eps"]) == (True, 0)
+
+
+def test_checkpoint_from_after_a_schedulers_end_loads():
+    optimizer = nearone.AdamW(parameters())
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, 20, anneal_strategy="linear")
+    for step in range(20):
+        train(optimizer, [step])
+        scheduler.step()
+    resumed = nearone.AdamW(parameters())
+    resumed.load_state_dict(optimizer.state_dict())
+    assert resumed.param_groups[0]["lr"] < 0
+    with pytest.raises(ValueError, match="Invalid lr"):
+        train(resumed, range(1))
+
+
+def test_unused_lazy_layer_and_users_own_entries_in_the_state(tmp_path):
+    optimizer = nearone.Adam([*(params := parameters()), *torch.nn.LazyLinear(3).parameters()])
+    optimizer.state["epoch"] = 0
+    with nearone.Monitor(optimizer, tmp_path) as monitor:
+        for _ in range(2):
+            params[0].grad = torch.ones_like(params[0])
+            optimizer.step()
+        monitor.load_state_dict(monitor.state_dict())
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert (optimizer.state["epoch"], optimizer.state[params[0]]["step"]) == (0, 2)

@@ -96,7 +96,8 @@ def run(
             ]
     with torch.no_grad():
         for name, counter in task.counters.items():
-            counter.fill_(counters[name])
+            # A NaN scale is a skip that only the card knows of.
+            counter.fill_(XP.where(k.gradient_scale == k.gradient_scale, counters[name], counter))
         return _results(program, k, [part for part in parts if part])
 
 

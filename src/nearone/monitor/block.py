@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 import torch
 
-from nearone.kernels.program import REDUCE, Floats, Totals, idle_row
+from nearone.kernels.program import COEFFICIENT_COUNT, REDUCE, Floats, Totals, idle_row
 from nearone.optim.entries import Entry
 from nearone.optim.plan import Results
 from nearone.schedules import Coefficients
@@ -24,7 +24,7 @@ def table_of(steps: Sequence[Results], totals: Totals, tensor_count: int) -> Flo
             if isinstance(rows, torch.Tensor):
                 on_cards.append((step, positions, rows))
             else:
-                table[step, positions if len(rows) < tensor_count else slice(None)] = rows
+                table[step, positions] = rows
     if on_cards:
         device = on_cards[0][2].device
         fetched = torch.cat([rows.to(device) for *_, rows in on_cards]).cpu().numpy()
@@ -33,13 +33,22 @@ def table_of(steps: Sequence[Results], totals: Totals, tensor_count: int) -> Flo
     return table.transpose(2, 0, 1)
 
 
+def take_skip_marks(table: Floats) -> dict[int, int]:
+    """Remove the marks of the steps that a card has skipped, giving each one's first bad tensor."""
+    squares, idle = table[COEFFICIENT_COUNT], np.isnan(table[0])
+    marks = np.isnan(squares) & idle
+    if not marks.any():
+        return {}
+    squares[marks] = 0.0
+    return {int(step): int(marks[step].argmax()) for step in marks.any(axis=1).nonzero()[0]}
+
+
 class Block:
     """Each array is indexed by step, and those of `k` and `tensors` also by position."""
 
     def __init__(self, table: Floats, totals: Totals, first_step: int) -> None:
-        count = len(Coefficients._fields)
-        self.k = Coefficients(*table[:count])
-        self.tensors = dict(zip(totals, table[count:], strict=True))
+        self.k = Coefficients(*table[:COEFFICIENT_COUNT])
+        self.tensors = dict(zip(totals, table[COEFFICIENT_COUNT:], strict=True))
         self.sums = {
             name: REDUCE[totals[name]].reduce(x, axis=1) for name, x in self.tensors.items()
         }

@@ -83,9 +83,13 @@ class Assessment:
                     f"theorem {name}", measure, terms, ("rule", name, *THEOREM_SCOPES)
                 )
             lean_scopes = ("beta1", "average") if measure == "gradient" else ()
-            yield self._bound("general", measure, self._general, ("rule", "path", "beta1"))
-            yield self._bound("lean", measure, self._lean, ("rule", "path", *lean_scopes))
-            yield self._bound("sharp", measure, self._sharp, ("rule",))
+            yield self._bound(
+                "general", measure, self._general, ("rule", "path", "rounding", "beta1")
+            )
+            yield self._bound(
+                "lean", measure, self._lean, ("rule", "path", "rounding", *lean_scopes)
+            )
+            yield self._bound("sharp", measure, self._sharp, ("rule", "path"))
             yield self._bound("cauchy-schwarz", measure, self._cauchy_schwarz, ())
 
     def _bound(

@@ -13,12 +13,13 @@ from nearone.kernels.program import Floats
 from nearone.monitor.block import Block
 from nearone.optim.entries import Entry
 from nearone.optim.groups import GroupTable, Reading
-from nearone.schedules import Settings
+from nearone.schedules import FLOAT32_WHOLE_NUMBERS, Settings
 from nearone.theorems import THEOREMS, theorem_settings
 
-Scope = Literal["rule", "path", "beta1", "average", "theorems"]
-"""What a bound can rest on: a step along m / h, no other movement of the weights, one β1 for
-all of them, an m that averages the run's own gradients, and the theorems' further conditions."""
+Scope = Literal["rule", "path", "rounding", "beta1", "average", "theorems"]
+"""What a bound can rest on: a step along m / h, no other movement of the weights, negligible
+rounding, one β1 for all weights, an m that averages the run's own gradients, and the theorems'
+further conditions."""
 
 THEOREM_SCOPES = get_args(Scope)
 _VARIED = "the settings differ between groups, or were changed during the run."
@@ -35,6 +36,9 @@ class Conditions:
     settings: list[float] = field(default_factory=list)
     """The first group's numbers at the first step."""
     method: str = ""
+    keeps_state: bool = False
+    counts_steps: bool = False
+    is_monotone: bool = False
     spreads: list[float] = field(default_factory=list)
     """Each tensor's squared distance from the anchor after its last step; NaN where unknown."""
 
@@ -61,13 +65,18 @@ class Conditions:
             if not method.rule.averages_gradients():
                 self.fail("average", "m is not a plain average of the gradients.")
         if any(entry.parameter.dtype.to_real().itemsize == 2 for entry in entries):
-            self.fail("path", "16-bit weights are moved by rounding too, which it does not cover.")
+            self.fail(
+                "rounding", "16-bit weights are moved by rounding too, which it does not cover."
+            )
         if any(groups.tensors):
             self.fail("theorems", "a setting is a tensor that is not read back.")
         if any(reading.method.state_dtype == torch.bfloat16 for reading in readings):
             self.fail("average", "m is rounded to 16 bits.")
         if not self.method:
-            self.method = repr(readings[0].method)
+            first = readings[0].method
+            self.method, self.counts_steps = repr(first), first.stores_step
+            self.keeps_state = bool(first.rule.initial_state())
+            self.is_monotone = first.rule == rules.Adam("corrected")
             self.settings = groups.table[entries[0].group, :-1].tolist()
             if not any(groups.tensors):
                 mismatches = {name: _mismatch(name, readings[0]) for name in THEOREMS}
@@ -89,6 +98,15 @@ class Conditions:
             self.fail("beta1", "beta1 differs between tensors.")
         if block.steps[0] == 1 and (k.tick[0, block.active[0]] != 1).any():
             self.fail("average", "the optimizer had taken steps before the monitor began.")
+        later = block.active & (block.steps > 1)[:, None]
+        out_of_step = k.tick != (block.steps % FLOAT32_WHOLE_NUMBERS)[:, None]
+        if self.keeps_state and (later & (out_of_step if self.counts_steps else k.tick == 1)).any():
+            self.fail(
+                "average", "the optimizer's state is not from the same steps as the monitor's."
+            )
+        reach = block.w_over_h * block.tensors["max_h"] * block.tensors["spread_before"]
+        if self.is_monotone and (block.tensors["slack"] > _SAME_SUM * reach).any():
+            self.fail("theorems", "the running maximum was lowered from outside.")
         if (block.tensors["min_h"] < 0).any():
             self.fail("rule", "the momentum is above 1.")
         self._see_spreads(block)

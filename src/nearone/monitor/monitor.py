@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
+from torch.nn.parameter import is_lazy
 
 from nearone.monitor import references
 from nearone.monitor.bounds import MEASURES, Assessment, Bound
@@ -116,7 +117,7 @@ class Monitor:
 
     @_disable_dynamo
     def log(self, **values: float | Tensor) -> None:
-        """Add numbers, such as `loss`, to the latest step's row. Before any step there is none."""
+        """Add numbers, such as `loss`, to the latest step's row. A skipped step has no row."""
         if not self._attached:
             raise ValueError("The monitor is closed. Log before closing it.")
         numbers = {name: _loggable(name, value) for name, value in values.items()}
@@ -216,6 +217,8 @@ class Monitor:
                 f"The checkpoint is of a Monitor with level={level!r} and "
                 f"window={saved.window_length}. Create this one with the same."
             )
+        if self._attached:  # first, since its plan has the addresses of the vectors to be replaced
+            self._optimizer._observe(self._observer)
         with self._observer.lock:
             self._observer.digest()
             own = list(entries_of(self._optimizer.param_groups))
@@ -223,8 +226,6 @@ class Monitor:
             self._tracks.load(state_dict["vectors"], about["tracked"], about["unweighted"], own)
             self._observer.recorder.go_to(about["record"])
             self._observer.resume(saved)
-        if self._attached:
-            self._optimizer._observe(self._observer)
 
 
 def _describe(optimizer: Optimizer, level: str, window: int) -> dict[str, Any]:
@@ -235,7 +236,7 @@ def _describe(optimizer: Optimizer, level: str, window: int) -> dict[str, Any]:
         "optimizer": optimizer.__class__.__name__,
         "level": level,
         "window": window,
-        "weights": sum(p.numel() for group in groups for p in group["params"]),
+        "weights": sum(p.numel() for group in groups for p in group["params"] if not is_lazy(p)),
         "nearone": metadata.version("nearone"),
         "torch": str(torch.__version__),
         "groups": json.loads(json.dumps(settings, default=_plain)),

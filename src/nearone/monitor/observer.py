@@ -6,6 +6,7 @@ import warnings
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from time import perf_counter
 from typing import Any
 
@@ -13,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nearone.kernels.gpu.transfers import is_capturing
+from nearone.kernels.gpu.transfers import fetched, is_capturing
 from nearone.kernels.program import COEFFICIENT_COUNT, Reduction
-from nearone.monitor.block import Block, table_of
+from nearone.monitor.block import Block, table_of, take_skip_marks
 from nearone.monitor.bounds import head_steps
 from nearone.monitor.course import Course
 from nearone.monitor.recorder import Recorder
@@ -25,13 +26,13 @@ from nearone.optim.entries import Entry
 from nearone.optim.groups import GroupTable
 from nearone.optim.plan import Gradients, Results
 
-# A block is long enough to spread NumPy's overhead, and short enough to stay in cache.
 _FLUSH_SECONDS = 1.0
+# A block is long enough to spread NumPy's overhead, and short enough to stay in cache.
 _BLOCK_ROWS, _BLOCK_STEPS = 16_384, (8, 256)
 
 
 class StepObserver:
-    """`digest` and `finish` may be called from any thread, the rest from the one that trains."""
+    """It is called from the thread that trains, and shares its lock with one that writes."""
 
     def __init__(
         self,
@@ -46,6 +47,9 @@ class StepObserver:
         self._steps: deque[tuple[float, Results]] = deque()
         self._logs: deque[tuple[str, int, float | Tensor]] = deque()
         self._arrangement: object = None
+        self._stream: Any = None
+        self._warning: str | None = None
+        self._has_skipped = False
         self.finished = threading.Event()
         self.resume(course)
 
@@ -58,7 +62,7 @@ class StepObserver:
 
         def flush() -> None:
             while alive() is not None and not self.finished.wait(_FLUSH_SECONDS):
-                self.digest()
+                self._digest_quietly()
             self.finish()
 
         threading.Thread(target=flush, name="nearone", daemon=True).start()
@@ -115,19 +119,25 @@ class StepObserver:
         now, course = perf_counter(), self.course
         if self._clock_start is None:
             self._clock_start = now - course.seconds
-        if any(is_capturing(rows) for _, rows in results if isinstance(rows, Tensor)):
-            raise RuntimeError("A monitor cannot see a CUDA graph's replays. Close it first.")
+        for _, rows in results:
+            if isinstance(rows, Tensor) and rows.is_cuda:
+                if is_capturing(rows):
+                    raise RuntimeError(
+                        "A monitor cannot see a CUDA graph's replays. Close it first."
+                    )
+                self._stream = torch.cuda.current_stream(rows.device)
         kept = [
             (self._places[at], rows.clone() if isinstance(rows, Tensor) else rows.copy())
             for at, rows in results
         ]
         self._steps.append((now - self._clock_start, kept))
         self.step_count += 1
+        self._has_skipped = False
         if course.full:
             self._follow_whole_run()
         if self.step_count % course.window_length == 0:
             self.end_window()
-        elif len(self._steps) >= self._block_steps:
+        elif len(self._steps) >= self._block_steps or self._warning:
             self.digest()
 
     def _follow_whole_run(self) -> None:
@@ -151,15 +161,19 @@ class StepObserver:
             g is not None and not g.to_dense().isfinite().all() for g in gradients
         ]
         positions = self.tracks.spread.combine(bad, ["max"])[0].nonzero()[0]
-        name = self.tracks.entries[positions[0]].name if len(positions) else None
-        step = self.step_count + 1
         with self.lock:
             self.digest()
-            events = self.course.flag(step, name) if name else []
-            self._write_events([*events, {"step": step, "kind": "skipped step", "tensor": name}])
+            self._note_skip(self.step_count + 1, next(iter(positions), None))
+        self._has_skipped = True
+
+    def _note_skip(self, step: int, position: int | None) -> None:
+        name = None if position is None else self.tracks.entries[position].name
+        events = self.course.flag(step, name) if name else []
+        self._write_events([*events, {"step": step, "kind": "skipped step", "tensor": name}])
 
     def log(self, name: str, value: float | Tensor) -> None:
-        if self.step_count and self.recorder.writes:
+        """A value for a skipped step is dropped. It would replace that of the last real one."""
+        if self.step_count and self.recorder.writes and not self._has_skipped:
             self._logs.append((name, self.step_count, value))
 
     def end_window(self) -> None:
@@ -171,24 +185,34 @@ class StepObserver:
                     self.recorder.writer.write_window(summary)
 
     def digest(self) -> None:
-        """Work through the steps and the logs that are waiting."""
-        with self.lock, np.errstate(all="ignore"):
-            steps, logs = _drain(self._steps), _drain(self._logs)
-            found = self._digest_steps(*zip(*steps, strict=True)) if steps else None
-            if self.recorder.writer:
-                by_name = defaultdict(list)
-                for name, step, value in logs:
-                    by_name[name].append((step, float(value)))
-                for name, pairs in by_name.items():
-                    self.recorder.writer.write_logs(name, *zip(*pairs, strict=True))
-        if found:
-            warnings.warn(f"nearone: {found}", RuntimeWarning, stacklevel=2)
+        """Work through the steps and the logs that are waiting, and warn of what they show."""
+        self._digest_quietly()
+        warning, self._warning = self._warning, None
+        if warning:
+            warnings.warn(f"nearone: {warning}", RuntimeWarning, stacklevel=2)
 
-    def _digest_steps(self, times: Sequence[float], results: Sequence[Results]) -> str | None:
+    def _digest_quietly(self) -> None:
+        # On the training's own stream, so that a card has written what is fetched from it.
+        stream = torch.cuda.stream(self._stream) if self._stream else nullcontext()
+        with self.lock, np.errstate(all="ignore"), stream:
+            steps, logs = _drain(self._steps), _drain(self._logs)
+            if steps:
+                self._digest_steps(*zip(*steps, strict=True))
+            by_name = defaultdict(list)
+            for name, step, value in logs:
+                by_name[name].append((step, value))
+            for name, pairs in by_name.items():
+                numbers, values = zip(*pairs, strict=True)
+                if self.recorder.writer:
+                    self.recorder.writer.write_logs(name, numbers, fetched(values))
+
+    def _digest_steps(self, times: Sequence[float], results: Sequence[Results]) -> None:
         totals, entries = self.statistics.totals, self.tracks.entries
         table = table_of(results, totals, len(entries))
         shared: list[Reduction] = ["max"] * COEFFICIENT_COUNT  # the same wherever they are not NaN
         self.tracks.spread.combine(table, [*shared, *totals.values()])
+        for index, position in take_skip_marks(table).items():
+            self._note_skip(self.course.steps + 1 + index, position)
         block = Block(table, totals, self.course.steps + 1)
         self.course.add(block, self._decoupled)
         self.course.seconds = times[-1]
@@ -200,8 +224,7 @@ class StepObserver:
         if not self.course.non_finite and (bad := block.first_non_finite()):
             step, name = bad[0], entries[bad[1]].name
             self._write_events(self.course.flag(step, name))
-            return f"the gradient of {name} was not finite at step {step}."
-        return None
+            self._warning = f"the gradient of {name} was not finite at step {step}."
 
     def _write_events(self, events: Sequence[dict[str, Any]]) -> None:
         if self.recorder.writer:

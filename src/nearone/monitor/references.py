@@ -12,12 +12,18 @@ from nearone.optim.entries import Entry
 Reference = Mapping[str, Any] | Iterable[Tensor]
 
 
+def plain_name(name: str) -> str:
+    """Without what `torch.compile` puts into it."""
+    return name.replace("_orig_mod.", "")
+
+
 def resolve(
     reference: Reference, entries: Sequence[Entry], needed: Iterable[int]
 ) -> dict[int, Tensor]:
     """The reference's tensor for each position that it has. It must have the `needed` ones."""
     if isinstance(reference, Mapping):
-        found = {e.position: reference[e.name] for e in entries if e.name in reference}
+        by_name = {plain_name(key): tensor for key, tensor in reference.items()}
+        found = {e.position: by_name[n] for e in entries if (n := plain_name(e.name)) in by_name}
         for position in sorted(set(needed) - found.keys()):
             raise ValueError(
                 f"The reference has no entry {entries[position].name!r}. Give the monitor the "

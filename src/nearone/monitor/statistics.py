@@ -16,7 +16,7 @@ from nearone.schedules import Coefficients
 Terms = dict[str, Array]
 
 _BASIC: Totals = {
-    "gradient_square": "sum",
+    "gradient_square": "sum",  # first, where a card marks a skipped step
     "momentum_square": "sum",
     "update_square": "sum",
     "weighted_update_square": "sum",

@@ -6,10 +6,12 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 from torch import Tensor, distributed
+from torch.nn.parameter import is_lazy
 
 from nearone.kernels import layout
 from nearone.kernels.eager import TORCH_REDUCE, slices
 from nearone.kernels.program import EMPTY_TOTAL, REDUCE, Floats, Totals, real_view
+from nearone.monitor.references import plain_name
 from nearone.monitor.statistics import Statistics
 from nearone.optim.entries import Entry, entries_of
 from nearone.optim.shards import Spread, Zero, local, spread_like
@@ -87,7 +89,8 @@ class Tracks:
                 )
         self.reference = {moves[position]: x for position, x in self.reference.items()}
         self.unweighted = {moves[position] for position in self.unweighted}
-        names = {id(p): name for name, p in self._model.named_parameters()} if self._model else {}
+        named = () if self._model is None else self._model.named_parameters()
+        names = {id(parameter): plain_name(name) for name, parameter in named}
         self.entries = [e._replace(name=names.get(id(e.parameter), e.name)) for e in entries]
         self.by_position, self.spread = moved, Spread([e.parameter for e in entries], self._zero)
         return moves
@@ -163,7 +166,7 @@ class Tracks:
         saved = {}
         for parameter, position, *_ in self.entries:
             track = self.by_position.get(position)
-            if position in tracked or parameter.requires_grad:
+            if position in tracked or (parameter.requires_grad and not is_lazy(parameter)):
                 for name in self._saved:
                     vector = track[name].clone() if track else _like(name, parameter.detach())
                     if self._zero:  # the other processes add zeros
@@ -188,16 +191,14 @@ class Tracks:
                 )
         owned = {id(entry.parameter) for entry in own}
         positions = [place for place in positions if id(self.entries[place].parameter) in owned]
-        self.unweighted = set(unweighted).intersection(positions)
-        self.by_position = {}
+        tracks = {}
         for position in positions:
             parameter = self.entries[position].parameter.detach()
-            self.by_position[position] = {
-                name: _like(name, parameter).copy_(
-                    spread_like(saved[f"{position}/{name}"], parameter)
-                )
-                for name in self._saved
+            parts = {
+                name: spread_like(saved[f"{position}/{name}"], parameter) for name in self._saved
             }
+            tracks[position] = {name: _like(name, parameter).copy_(x) for name, x in parts.items()}
+        self.by_position, self.unweighted = tracks, set(unweighted).intersection(positions)
 
 
 def _fits(anchor: Tensor, parameter: Tensor) -> bool:

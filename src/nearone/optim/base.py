@@ -5,7 +5,6 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import wraps
-from itertools import filterfalse
 from typing import Any, ClassVar, NamedTuple, ParamSpec, TypedDict, TypeVar, overload
 
 import torch
@@ -15,7 +14,6 @@ from torch.optim import optimizer as torch_optimizer
 from torch.optim.optimizer import ParamsT
 
 from nearone import rules
-from nearone.kernels.gpu.transfers import Arrivals
 from nearone.optim import checks, clipping, hazards, interrupts, shards, stepping
 from nearone.optim import state as states
 from nearone.optim.entries import entries_of
@@ -77,8 +75,7 @@ class Optimizer(torch.optim.Optimizer):
         self._plan: Plan | None = None
         self._observer: Observer | None = None
         self._warned: set[str] = set()
-        self._grad_norm: float | Tensor | None = None
-        self._norms = Arrivals()
+        self._clipper = clipping.Clipper()
         self._zero = shards.calling_zero()
 
     def _preset(self, group: Group) -> Preset:
@@ -107,7 +104,7 @@ class Optimizer(torch.optim.Optimizer):
         for kind, message in hazards.review(method, settings):
             if kind not in self._warned:
                 self._warned.add(kind)
-                _warn(message)
+                warnings.warn(f"nearone: {message}", stacklevel=2)
         return Reading(method, settings, values["max_grad_norm"])
 
     def add_param_group(self, param_group: Group) -> None:
@@ -120,7 +117,7 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def grad_norm(self) -> Tensor | None:
         """The gradient's norm at the last step, before clipping. None without `max_grad_norm`."""
-        return None if self._grad_norm is None else torch.as_tensor(self._grad_norm)
+        return None if self._clipper.norm is None else torch.as_tensor(self._clipper.norm)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -137,31 +134,35 @@ class Optimizer(torch.optim.Optimizer):
 
     @_disable_dynamo  # already one fused kernel, and its addresses cannot be traced
     def _step(self) -> None:
-        if self._plan is None and self._observer and shards.is_checkpoint_rehearsal():
+        may_be_rehearsal = self._observer and (self._plan is None or not self.state)
+        if may_be_rehearsal and shards.is_checkpoint_rehearsal():
             self._step_unobserved()
             return
         plan, work = self._checked_work()
-        scale = None
-        if plan.groups.max_grad_norm is not None:
-            norm = self._grad_norm = clipping.gradient_norm(plan, work)
-            if isinstance(norm, Tensor):  # the kernel does the skipping, and word of it comes later
-                for earlier in filterfalse(math.isfinite, self._norms.ask(norm)):
-                    _warn_of_skip(earlier)
-            elif not math.isfinite(norm):
-                self._skip(work, norm)
-                return
-            scale = clipping.scale_for(norm, plan.groups.max_grad_norm)
-        if (
-            self._observer is None
-            and len(work.fused) == 1
-            and not (work.eager or work.fused[0][0].card)
-        ):
+        if plan.groups.max_grad_norm is None:
+            self._run(plan, work, None)
+            return
+        scale = self._clipper.scale(plan, work, plan.groups.max_grad_norm)
+        if isinstance(scale, Tensor) or not math.isnan(scale):
+            self._run(plan, work, scale)
+        else:
+            for parameter in work.fresh:
+                self.state.pop(parameter, None)
+            if self._observer:
+                self._observer.skipped(work.gradients)
+        self._clipper.warn_of_skips()
+
+    def _run(self, plan: Plan, work: Work, scale: float | Tensor | None) -> None:
+        observer, fused = self._observer, work.fused
+        if not (observer or work.eager) and len(fused) == 1 and fused[0].card is None:
             stepping.run(plan, work, scale)  # one native call, which nothing can interrupt
             return
         with interrupts.Deferred():
             results = stepping.run(plan, work, scale)
-            if self._observer:
-                self._observer.stepped(results)
+            if observer:
+                if isinstance(scale, Tensor):
+                    clipping.mark_skipped(work)
+                observer.stepped(results)
 
     def _step_unobserved(self) -> None:
         observer, self._observer = self._observer, None
@@ -185,13 +186,6 @@ class Optimizer(torch.optim.Optimizer):
         work = plan.start(groups, self.state)
         self._plan = plan
         return plan, work
-
-    def _skip(self, work: Work, norm: float) -> None:
-        for parameter in work.fresh:
-            self.state.pop(parameter, None)
-        if self._observer:
-            self._observer.skipped(work.gradients)
-        _warn_of_skip(norm)
 
     def _observe(self, observer: Observer | None) -> None:
         """Take the observer's sums, with its current vectors, from the next step on."""
@@ -260,7 +254,9 @@ class Optimizer(torch.optim.Optimizer):
         ]
 
     def _restored_state(self, saved: Mapping[Any, Any], groups: list[Group]) -> dict[Any, Any]:
-        readings = [self._read(group) for group in groups]
+        # A scheduler's last step can leave these out of range. The next step checks them.
+        scheduled = {k: v for k, v in self.defaults.items() if k in ("lr", "betas")}
+        readings = [self._read(group | scheduled) for group in groups]
         common_max_grad_norm(readings)
         keys = [key for group in groups for key in group["params"]]
         restored = {key: saved[key] for key in saved.keys() - set(keys)}
@@ -278,11 +274,3 @@ def _as_plain_data(group: Group) -> Group:
     if group.get("state_dtype") is not None:
         group["state_dtype"] = checks.dtype_name(group["state_dtype"])
     return group
-
-
-def _warn(message: str, category: type[Warning] = UserWarning) -> None:
-    warnings.warn(f"nearone: {message}", category, stacklevel=2)
-
-
-def _warn_of_skip(norm: float) -> None:
-    _warn(f"The gradient's norm was {norm}, so that step was skipped.", RuntimeWarning)

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
-from torch.utils._triton import has_triton
 
 from nearone.kernels import layout
 from nearone.kernels.cpu.batch import CpuBatch
-from nearone.kernels.gpu.batch import GpuBatch
+from nearone.kernels.cpu.watch import Locator
+from nearone.kernels.gpu.batch import GpuBatch, triton_works
 from nearone.kernels.program import Task, real_view
 from nearone.optim.groups import GroupTable
 from nearone.optim.programs import WEIGHTS, norm_task
@@ -21,7 +21,7 @@ from nearone.optim.shards import local
 
 def card_of(weights: Tensor) -> torch.device | None:
     """The device, if the GPU back end is the one for it."""
-    return weights.device if weights.is_cuda and torch.version.cuda and has_triton() else None
+    return weights.device if weights.is_cuda and triton_works() else None
 
 
 def can_fuse(task: Task, gradient: Tensor | None) -> bool:
@@ -38,63 +38,57 @@ def set_key(task: Task) -> Hashable:
     return card and (card, task.program.schedule, task.program.dtypes)
 
 
-def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+def picker(indices: Sequence[int]) -> Callable[[list[Any]], list[Any]]:
     """A quick way to take these items of a list."""
-    first = indices[0] if indices else 0
+    first = indices[0]
     if list(indices) == list(range(first, first + len(indices))):
         return itemgetter(slice(first, first + len(indices)))
-    return itemgetter(*indices)
+    take = itemgetter(*indices)
+    return lambda items: list(take(items))
 
 
 class FusedSet:
     """Holds addresses and no tensors, so that what the user replaces or offloads is freed."""
 
     def __init__(
-        self, tasks: Sequence[Task], gradients: Sequence[Tensor | None], groups: GroupTable
+        self, tasks: Sequence[Task], gradients: list[Tensor | None], groups: GroupTable
     ) -> None:
         self.positions = np.array([task.position for task in tasks])
         self.pick = picker(self.positions.tolist())
         weights = [task.vectors[WEIGHTS] for task in tasks]
-        self._guards = TensorGuards(
-            *_filled(self.pick(gradients), weights),
-            dynamic_dims_sizes=None,
-            dynamic_dims_strides=None,
-        )
-        self._counters = [task.counters for task in tasks]  # some are in no state
-        sizes = [real_view(tensor).numel() for tensor in weights]
+        models = _filled(self.pick(gradients), weights)
+        self._guards = TensorGuards(*models, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._locator = Locator(models)
+        self.missing = self._locator.locate(self.pick(gradients))
+        """How many of its tensors have no gradient at this step."""
         self.card = card = card_of(weights[0])
+        sizes, addresses = (
+            [real_view(tensor).numel() for tensor in weights],
+            self._locator.addresses,
+        )
 
         def batch(tasks: Sequence[Task]) -> Any:
             if card is None:
-                return CpuBatch(tasks, sizes, groups.table)
-            return GpuBatch(tasks, sizes, groups.table, groups.tensors, card)
+                return CpuBatch(tasks, sizes, addresses, groups.table)
+            return GpuBatch(tasks, sizes, addresses, groups.table, groups.tensors, card)
 
         self.step = batch(tasks)
         if groups.max_grad_norm is not None:
             self.norm = batch([norm_task(task) for task in tasks])
 
-    def gradient_addresses(
-        self, all_gradients: Sequence[Tensor | None], parameters: Sequence[Tensor]
-    ) -> list[int] | None:
-        """The addresses to run with, 0 for no gradient. None if one is not laid out as it was.
+    def take(self, all_gradients: list[Tensor | None], parameters: list[Tensor]) -> bool:
+        """Point the batches at this step's gradients. False if one is not laid out as it was.
 
         The guards compare type, dtype, device, sizes, strides, and flags such as sparse.
         """
-        gradients = self.pick(all_gradients)
-        if self._guards.check(*gradients):
-            addresses, missing = list(map(Tensor.data_ptr, gradients)), 0
-        elif self._guards.check(*_filled(gradients, self.pick(parameters))):
-            addresses, missing = addresses_of(gradients), sum(g is None for g in gradients)
-        else:
-            return None
-        return addresses if addresses.count(0) == missing else None
+        gradients, check = self.pick(all_gradients), self._guards.check
+        if not (check(*gradients) or check(*_filled(gradients, self.pick(parameters)))):
+            return False
+        self.missing = self._locator.locate(gradients)
+        return self.missing >= 0
 
 
 def _filled(gradients: Sequence[Tensor | None], weights: Sequence[Tensor]) -> list[Tensor]:
     """A missing gradient has a stand-in, so that it does not force a new plan."""
     pairs = zip(gradients, weights, strict=True)
     return [local(tensor).detach() if g is None else g for g, tensor in pairs]
-
-
-def addresses_of(gradients: Sequence[Any]) -> list[int]:
-    return [0 if gradient is None else gradient.data_ptr() for gradient in gradients]

@@ -21,11 +21,11 @@ from nearone.kernels.program import GRADIENT, Task
 from nearone.optim import shards
 from nearone.optim import state as states
 from nearone.optim.entries import Entry, check_entry, entries_of
-from nearone.optim.fused import FusedSet, addresses_of, can_fuse, picker, set_key
+from nearone.optim.fused import FusedSet, can_fuse, picker, set_key
 from nearone.optim.groups import Group, GroupTable, Reading
 from nearone.optim.programs import WEIGHTS, Statistics, StepProgram
 
-Gradients = Sequence[Tensor | None]
+Gradients = list[Tensor | None]
 States = defaultdict[Tensor, states.State]
 Results = list[tuple[NDArray[np.intp], Any]]
 """For each back end, the positions of its parameters and a row of results for each."""
@@ -53,7 +53,7 @@ class Work(NamedTuple):
     """What one step has to do, with everything checked."""
 
     gradients: Gradients
-    fused: list[tuple[FusedSet, list[int]]]
+    fused: list[FusedSet]
     eager: list[tuple[Task, Tensor]]
     fresh: Sequence[Tensor] = ()
     """The parameters whose state was created for this step."""
@@ -127,7 +127,7 @@ class Plan:
         self._fused = [FusedSet(part, gradients, self.groups) for part in sets.values()]
         return Work(
             gradients,
-            [(fused, addresses_of(fused.pick(gradients))) for fused in self._fused],
+            self._fused,
             [(task, g) for task in unfused if (g := gradients[task.position]) is not None],
             fresh,
         )
@@ -143,12 +143,10 @@ class Plan:
         gradients = list(map(self._gradient_of, self.parameters))
         if self._pick_dormant and any(g is not None for g in self._pick_dormant(gradients)):
             return None
-        work = Work(gradients, [], [])
         for fused in self._fused:
-            addresses = fused.gradient_addresses(gradients, self.parameters)
-            if addresses is None:
+            if not fused.take(gradients, self.parameters):
                 return None
-            work.fused.append((fused, addresses))
+        work = Work(gradients, self._fused, [])
         for entry in self._eager:
             if (gradient := gradients[entry.position]) is None:
                 continue
@@ -164,7 +162,9 @@ class Plan:
     def _held(self, groups: Sequence[Group], state: States) -> list[Any]:
         """The members, and then every value in the state."""
         held = _members(groups, state)
-        held += chain.from_iterable(map(dict.values, state.values()))
+        for own in state.values():
+            if isinstance(own, dict):  # users keep other things there too
+                held += own.values()
         if self._sharded:
             held += map(shards.local, tuple(held))
         return held

@@ -29,8 +29,8 @@ def local_gradient(parameter: Any) -> Tensor | None:
     gradient = parameter.grad
     if is_distributed(gradient) and gradient.placements != parameter.placements:
         # Tensor parallelism leaves partial sums.
-        gradient = gradient.redistribute(placements=parameter.placements)
-        return gradient.to_local().clone()  # type: ignore[no-any-return]
+        whole = gradient.redistribute(placements=parameter.placements)
+        gradient = parameter.grad = whole.clone()  # once, and waited for
     return local(gradient)  # type: ignore[no-any-return]
 
 

@@ -35,7 +35,7 @@ def _counter(value: Any, parameter: Tensor) -> Tensor:
 
 def stored_counters(parameter: Tensor, method: Method) -> tuple[str, ...]:
     """torch's SGD has no `step`, so ours stores one only for a schedule or for rounding noise."""
-    rounds = 2 in (parameter.element_size(), vector_dtype(parameter, method).itemsize)
+    rounds = 2 in (parameter.dtype.itemsize, vector_dtype(parameter, method).itemsize)
     return method.schedule.counters if method.stores_step or rounds else ()
 
 

@@ -10,23 +10,25 @@ from nearone.optim.plan import Plan, Results, Work
 
 
 def run(plan: Plan, work: Work, scale: float | Tensor | None) -> Results:
-    """`scale` multiplies the gradients. It is a tensor only if all of the work is on its card."""
+    """`scale` multiplies the gradients. It is a tensor only if the eager tensors are all empty."""
     results: Results = []
     if isinstance(scale, float):
         plan.groups.table[:, GRADIENT_SCALE], scale = scale, None
-    for fused, addresses in work.fused:
+    for fused in work.fused:
         # Autograd must learn of a write through an address, to refuse a backward on stale weights.
         written = fused.pick(plan.parameters)
-        if 0 in addresses:
-            written = [p for p, address in zip(written, addresses, strict=True) if address]
+        if fused.missing:
+            written = [parameter for parameter in written if parameter.grad is not None]
         torch._C._increment_version(written)
         if fused.card is None and any(plan.groups.tensors):
             plan.groups.read_back()
-        rows = fused.step.run(addresses) if scale is None else fused.step.run(addresses, scale)
+        rows = fused.step.run() if scale is None else fused.step.run(scale)
         results.append((fused.positions, rows))
     for task, gradient in work.eager:
         method = plan.groups.readings[task.group].method
         settings = plan.groups.settings(task.group, gradient.device)
+        if scale is not None:
+            settings = settings._replace(gradient_scale=scale)
         if gradient.is_sparse and not _can_skip_zeros(plan, task):
             gradient = gradient.to_dense()
         row = eager.run(task, gradient, settings, tracked=method.tracked)

@@ -1,6 +1,5 @@
 """The table of addresses that the native driver works through."""
 
-import struct
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,7 +17,11 @@ class CpuBatch:
     """
 
     def __init__(
-        self, tasks: Sequence[Task], sizes: Sequence[int], settings: NDArray[np.float64]
+        self,
+        tasks: Sequence[Task],
+        sizes: Sequence[int],
+        gradients: NDArray[np.int64],
+        settings: NDArray[np.float64],
     ) -> None:
         totals = tasks[0].program.totals
         chunks = -(-np.array(sizes) // driver.CHUNK)
@@ -34,14 +37,11 @@ class CpuBatch:
             counters[: len(task.counters)] = [c.data_ptr() for c in task.counters.values()]
 
         idle = np.array(idle_row(totals))
-        self._results = np.tile(idle, (len(tasks), 1))
-        gradients = np.zeros(len(tasks), np.int64)
-        self._gradients = gradients.data
-        self._pack = struct.Struct(f"{len(tasks)}q").pack_into
+        self.results = np.tile(idle, (len(tasks), 1))
         self._arrays = {
             "rows": rows,
             "gradients": gradients,
-            "results": self._results,
+            "results": self.results,
             "idle_row": idle,
             "chunk_totals": np.zeros((chunks.sum(), len(totals))),
             "reductions": np.array([driver.REDUCTION_CODES[r] for r in totals.values()], np.int64),
@@ -52,12 +52,11 @@ class CpuBatch:
         for name, value in fields.items():
             self._job[name] = value
         self._job_address = self._job.ctypes.data
-        self._settings = settings  # kept alive: the rows point into it
+        self._kept = settings, [task.counters for task in tasks]  # some counters are in no state
         self._stages = driver.entry_points(with_totals=bool(totals))
 
-    def run(self, gradient_addresses: Sequence[int]) -> NDArray[np.float64]:
-        """Do each task whose address is not 0. The results are overwritten by the next run."""
-        self._pack(self._gradients, 0, *gradient_addresses)
+    def run(self) -> NDArray[np.float64]:
+        """Do each task whose entry in `gradients` is not 0. The next run overwrites the results."""
         for stage in self._stages:
             stage(self._job_address)
-        return self._results
+        return self.results

@@ -5,7 +5,7 @@ thousand weights.
 """
 
 import ctypes
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import chain
 from typing import Any
@@ -20,17 +20,17 @@ from nearone.kernels.cpu.native import address_of, at, call, compiled, on_stack,
 # A Python tensor holds its at::Tensor straight after the object header, which ends with the type.
 _PAYLOAD = object.__basicsize__
 _TYPE = _PAYLOAD - 8
-_GETTERS = ("data_ptr", "dtype", "dim", "sizes", "strides")
-_FIELDS = ("count", "expected", "unchanged", "get_item", *_GETTERS)
+_GETTERS = ("data_ptr", "dtype", "dim", "sizes", "strides", "storage_size", "storage_offset")
+_FIELDS = ("count", "table", "answer", "none", "get_item", *_GETTERS)
 _JOB = np.dtype([(name, np.int64) for name in _FIELDS])
-_UNCHANGED = _FIELDS.index("unchanged")
+_ANSWER = _FIELDS.index("answer")
 _JOB_TYPE = numba.from_dtype(_JOB)
 
 
 def _compare(items: int, job_address: int) -> None:
     """Go through the rows that `_row` wrote, and leave at the first difference."""
     job = at(job_address, _JOB_TYPE)
-    job.unchanged, place = 0, job.expected
+    job.answer, place = 0, job.table
     for _ in range(job.count):
         row = at(place, numba.int64)
         item = call(job.get_item, (items, row[0]))
@@ -56,7 +56,26 @@ def _compare(items: int, job_address: int) -> None:
             size, stride = at(found[3], numba.int64)[axis], at(found[4], numba.int64)[axis]
             if (size ^ row[6 + 2 * axis]) | (stride ^ row[7 + 2 * axis]):
                 return
-    job.unchanged = 1
+    job.answer = 1
+
+
+def _locate(items: int, job_address: int) -> None:
+    """Fill in the table's first `count` entries. After them come item sizes and byte counts."""
+    job = at(job_address, _JOB_TYPE)
+    table, missing, job.answer = at(job.table, numba.int64), 0, -1
+    for index in range(job.count):
+        item, table[index] = call(job.get_item, (items, index)), 0
+        if item == job.none:
+            missing += 1
+            continue
+        out = on_stack((0, 0))
+        call(job.storage_size, (item + _PAYLOAD, out))
+        call(job.storage_offset, (item + _PAYLOAD, out + 8))
+        room = at(out, numba.int64)[0] - at(out, numba.int64)[1] * table[job.count + index]
+        if room < table[2 * job.count + index]:
+            return
+        call(job.data_ptr, (item + _PAYLOAD, job.table + 8 * index))
+    job.answer = missing
 
 
 @cache
@@ -73,7 +92,7 @@ def _row(index: int, tensor: Tensor) -> list[int]:
 
 @cache
 def _c_functions() -> dict[str, int]:
-    """The functions that `_compare` calls, once it is seen that they take what it gives them."""
+    """The functions that the native code calls, once it is seen that they take its tensors."""
     probe = torch.zeros(1, device="cpu")
     capsule = torch._C._aoti.unsafe_alloc_void_ptr_from_tensor(probe)
     unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
@@ -84,7 +103,22 @@ def _c_functions() -> dict[str, int]:
             "Upgrade nearone, or use an earlier torch."
         )
     getters = {name: torch_function(f"aoti_torch_get_{name}") for name in _GETTERS}
-    return {"get_item": address_of(ctypes.pythonapi.PyList_GetItem), **getters}
+    return {"none": id(None), "get_item": address_of(ctypes.pythonapi.PyList_GetItem), **getters}
+
+
+class _Walk:
+    """A native function, with its table, to call on a list."""
+
+    def __init__(self, function: Callable[..., None], count: int, table: Iterable[int]) -> None:
+        self.table = np.fromiter(table, np.int64)
+        fields = {"count": count, "table": self.table.ctypes.data, "answer": 0, **_c_functions()}
+        self._job = (ctypes.c_int64 * len(_FIELDS))(*map(fields.__getitem__, _FIELDS))
+        holding_the_gil = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_void_p)
+        self._function = holding_the_gil(compiled(function).address)
+
+    def __call__(self, items: list[Any]) -> int:
+        self._function(items, self._job)
+        return self._job[_ANSWER]
 
 
 class Watch:
@@ -96,15 +130,18 @@ class Watch:
         self._kept = [items[row[0]] for row in rows]  # so that no other object takes their id
         rows += [_row(index, items[index]) for index in tensors]
         self._length = len(items)
-        self._expected = np.fromiter(chain.from_iterable(rows), np.int64)
-        fields = {"count": len(rows), "expected": self._expected.ctypes.data, "unchanged": 0}
-        fields |= _c_functions()
-        self._job = (ctypes.c_int64 * len(_FIELDS))(*map(fields.__getitem__, _FIELDS))
-        holding_the_gil = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_void_p)
-        self._compare = holding_the_gil(compiled(_compare).address)
+        self._compare = _Walk(_compare, len(rows), chain.from_iterable(rows))
 
     def unchanged(self, items: list[Any]) -> bool:
-        if len(items) != self._length:
-            return False
-        self._compare(items, self._job)
-        return bool(self._job[_UNCHANGED])
+        return len(items) == self._length and self._compare(items) == 1
+
+
+class Locator:
+    """Finds the addresses of tensors that are known to be dense, and typed and sized like these."""
+
+    def __init__(self, models: Sequence[Tensor]) -> None:
+        sizes = [0] * len(models), [t.itemsize for t in models], [t.nbytes for t in models]
+        self.locate = _Walk(_locate, len(models), chain(*sizes))
+        """Takes a list of tensors and None. Gives how many are None, or -1 if one lacks memory."""
+        self.addresses = self.locate.table[: len(models)]
+        """What `locate` found, with 0 for None."""

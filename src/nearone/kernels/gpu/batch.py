@@ -1,14 +1,34 @@
 """The tables that the GPU kernels work through, and their launch."""
 
+import subprocess
+import warnings
 from collections.abc import Mapping, Sequence
+from functools import cache
+from importlib import import_module
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils._triton import has_triton
 
 from nearone.kernels.gpu.compile import OPTIONS, ROWS_A_BLOCK, compile_kernels
 from nearone.kernels.gpu.transfers import Mirror, upload
 from nearone.kernels.program import COEFFICIENT_COUNT, GRADIENT_SCALE, Floats, Task
+
+
+@cache
+def triton_works() -> bool:
+    """Triton builds its driver with a C compiler, which torch's own optimizers do not need."""
+    if not (torch.version.cuda and has_triton()):
+        return False
+    try:
+        import_module("triton.runtime").driver.active.get_current_target()
+    except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
+        message = f"nearone: stepping with slower torch operations, since Triton failed: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return False
+    return True
 
 
 class GpuBatch:
@@ -21,6 +41,7 @@ class GpuBatch:
         self,
         tasks: Sequence[Task],
         sizes: Sequence[int],
+        gradients: NDArray[np.int64],
         settings: Floats,
         tensor_settings: Sequence[Mapping[int, Tensor]],
         device: torch.device,
@@ -40,33 +61,35 @@ class GpuBatch:
         self._total_count = len(programs[0].totals)
         doubles = self._rows.new_empty(0, dtype=torch.float64)
         self._tile_totals = doubles.new_empty(max(int(tiles.sum()) * self._total_count, 1))
-        self._results = doubles.new_empty((len(tasks), COEFFICIENT_COUNT + self._total_count))
+        self.results = doubles.new_empty((len(tasks), COEFFICIENT_COUNT + self._total_count))
 
+        self._counters = [task.counters for task in tasks]  # some are in no state
+        self._addresses = gradients
         self._settings, self._tensor_settings = settings, tensor_settings
         self._changing = Mirror(len(tasks) + settings.size, device)
         self._gradients, card_settings = self._changing.card.split([len(tasks), settings.size])
         self._card_settings = card_settings.view(torch.float64).view(settings.shape)
 
-    def run(self, gradient_addresses: Sequence[int], scale: Tensor | None = None) -> Tensor:
-        """Do each task whose address is not 0. The results are overwritten by the next run.
+    def run(self, scale: Tensor | None = None) -> Tensor:
+        """Do each task whose entry in `gradients` is not 0. The next run overwrites the results.
 
         `scale` overrides each group's gradient scale. If it is NaN, no task is done.
         """
-        count, kernels, changing = len(gradient_addresses), self._kernels, self._changing
-        changing.host[:count] = gradient_addresses
+        count, kernels, changing = len(self._addresses), self._kernels, self._changing
+        changing.host[:count] = self._addresses
         changing.host[count:] = self._settings.ravel().view(np.int64)
         with torch.cuda.device_of(self._rows):
             changing.send(self)
             if self._advances:
                 self._override_settings(scale)
             arguments = self._rows, self._gradients, self._card_settings, self._tile_rows
-            rest = self._results, self._tile_totals, count
+            rest = self.results, self._tile_totals, count
             if self._advances:
                 kernels.advance[(-(-count // ROWS_A_BLOCK),)](*arguments, *rest, **OPTIONS)
             kernels.apply[(len(self._tile_rows),)](*arguments, *rest, **OPTIONS)
             if self._total_count:
                 kernels.add_up[(count,)](*arguments, *rest, **OPTIONS)
-        return self._results
+        return self.results
 
     def _override_settings(self, scale: Tensor | None) -> None:
         for group, tensors in enumerate(self._tensor_settings):

@@ -1,7 +1,7 @@
 """Move small tables to and from a card without making the host wait for it."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,13 @@ def is_capturing(tensor: Tensor) -> bool:
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     host = torch.from_numpy(array)
     return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
+
+
+def fetched(numbers: Sequence[float | Tensor]) -> list[float]:
+    """As floats, with one transfer for all those that are tensors."""
+    tensors = [number.reshape(()) for number in numbers if isinstance(number, Tensor)]
+    arrived = iter(torch.stack(tensors).tolist() if tensors else ())
+    return [next(arrived) if isinstance(number, Tensor) else number for number in numbers]
 
 
 class Mirror:
