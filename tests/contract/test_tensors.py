@@ -147,6 +147,15 @@ def test_parameters_that_share_memory(variant):
     pair.run()
 
 
+def test_parameters_that_come_to_share_memory(variant):
+    pair = Pair(variant, parameters([(50_000,), (50_000,)]))
+    pair.run(2)
+    for first, second in (pair.params, pair.twins):
+        both = torch.cat([first.data, second.data])
+        first.data, second.data = both[:50_000], both[10_000:60_000]
+    pair.run(2)
+
+
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
 def test_complex_equals_its_real_view(variant, dtype):
     params = parameters(dtype=dtype)

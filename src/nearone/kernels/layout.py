@@ -1,6 +1,8 @@
 """Which tensors a fused kernel may reach through raw addresses."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,38 +23,43 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
-def _steps(tensor: Tensor) -> list[tuple[int, int]]:
-    """Stride and size of each dimension whose stride matters."""
-    return [step for step in zip(tensor.stride(), tensor.shape, strict=True) if step[1] > 1]
+class _Geometry(NamedTuple):
+    steps: tuple[tuple[int, int], ...]
+    """The stride and the size of each dimension whose stride matters."""
+    extent: int
+    """Elements from the first to the last, both included."""
+    is_dense: bool
 
 
-def _is_dense(steps: list[tuple[int, int]]) -> bool:
-    covered = 1
+@lru_cache(maxsize=4096)
+def _geometry_of(strides: tuple[int, ...], shape: tuple[int, ...]) -> _Geometry:
+    steps = tuple(step for step in zip(strides, shape, strict=True) if step[1] > 1)
+    covered, is_dense = 1, True
     for stride, size in sorted(steps):
-        if stride != covered:
-            return False
-        covered *= size
-    return True
+        is_dense, covered = is_dense and stride == covered, covered * size
+    return _Geometry(steps, 1 + sum(stride * (size - 1) for stride, size in steps), is_dense)
+
+
+def _geometry(tensor: Tensor) -> _Geometry:
+    return _geometry_of(tensor.stride(), tensor.shape)
 
 
 def line_up(weights: Tensor, others: Iterable[Tensor]) -> bool:
     """Whether all fill a block of memory in the same order, so that one index serves them all."""
     if not is_plain(weights) or weights.numel() == 0:
         return False
-    steps = _steps(weights)
-    return _is_dense(steps) and all(
+    geometry, place = _geometry(weights), (weights.device, weights.shape)
+    return geometry.is_dense and all(
         is_plain(other)
+        and (other.device, other.shape) == place
+        and _geometry(other) == geometry
         and other.dtype.to_real() in KERNEL_DTYPES
-        and (other.device, other.shape) == (weights.device, weights.shape)
-        and _steps(other) == steps
-        for other in (weights, *others)
+        for other in others
     )
 
 
 def _span(tensor: Tensor) -> int:
-    """Bytes from the first element to the end of the last."""
-    last = sum(stride * (size - 1) for stride, size in _steps(tensor))
-    return (last + 1) * tensor.element_size()
+    return _geometry(tensor).extent * tensor.element_size()
 
 
 def has_its_memory(tensor: Tensor) -> bool:
@@ -65,7 +72,9 @@ def has_its_memory(tensor: Tensor) -> bool:
 
 def repeats_elements(tensor: Tensor) -> bool:
     """Whether several elements are one place in memory, as after `expand`."""
-    return is_plain(tensor) and tensor.numel() > 0 and any(s == 0 for s, _ in _steps(tensor))
+    return (
+        is_plain(tensor) and tensor.numel() > 0 and any(s == 0 for s, _ in _geometry(tensor).steps)
+    )
 
 
 def overlapping(owners: Sequence[Iterable[Tensor]]) -> set[int]:

@@ -58,7 +58,7 @@ class FusedSet:
         weights = [task.vectors[WEIGHTS] for task in tasks]
         models = _filled(self.pick(gradients), weights)
         self._guards = TensorGuards(*models, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        self._locator = Locator(models)
+        self._locator, self._weights_locator = Locator(models), Locator(weights)
         self.missing = self._locator.locate(self.pick(gradients))
         """How many of its tensors have no gradient at this step."""
         self.card = card = card_of(weights[0])
@@ -86,6 +86,12 @@ class FusedSet:
             return False
         self.missing = self._locator.locate(gradients)
         return self.missing >= 0
+
+    def follow_weights(self, parameters: list[Tensor]) -> bool:
+        """Take the weights' new addresses, if that is all that it takes."""
+        locator = self._weights_locator
+        found = self.card is None and locator.locate(self.pick(parameters)) == 0
+        return found and bool(self.step.move_first_vectors(locator.addresses))
 
 
 def _filled(gradients: Sequence[Tensor | None], weights: Sequence[Tensor]) -> list[Tensor]:

@@ -1,6 +1,5 @@
 """Follow the parameter groups from step to step, rereading only what has changed."""
 
-import math
 from collections.abc import Callable, Sequence
 from operator import is_
 from typing import Any, NamedTuple
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from nearone.optim.checks import number
 from nearone.optim.programs import Method
 from nearone.schedules import Settings
 
@@ -26,7 +26,9 @@ class Reading(NamedTuple):
 def _can_change_in_place(value: Any) -> bool:
     if isinstance(value, tuple):
         return any(map(_can_change_in_place, value))
-    return isinstance(value, torch.Tensor | list | np.ndarray)
+    return isinstance(value, list | np.ndarray) or (
+        isinstance(value, torch.Tensor) and value.is_cpu
+    )
 
 
 def common_max_grad_norm(readings: Sequence[Reading]) -> float | None:
@@ -57,7 +59,9 @@ class GroupTable:
         tensors = {i: x for i, x in enumerate(reading.settings) if isinstance(x, torch.Tensor)}
         self.tensors[index] = tensors
         self.table[index] = [0.0 if i in tensors else x for i, x in enumerate(reading.settings)]
-        settings = (value for name, value in group.items() if name not in ("params", "param_names"))
+        # `refresh` reads the rate at every step, unless it has to stay a tensor.
+        followed = ("params", "param_names", *["lr"] * (_LR not in tensors))
+        settings = (value for name, value in group.items() if name not in followed)
         self._seen[index] = {} if any(map(_can_change_in_place, settings)) else dict(group)
 
     def settings(self, index: int, device: torch.device) -> Settings:
@@ -77,8 +81,16 @@ class GroupTable:
         for index, (group, seen) in enumerate(zip(groups, self._seen, strict=True)):
             lr = group["lr"]
             # Most schedulers write only the rate, and do so at every step.
-            if seen and lr is not seen["lr"] and type(lr) is float and 0.0 <= lr < math.inf:
-                self.table[index, _LR] = seen["lr"] = lr
+            if (
+                seen
+                and (type(lr) is not float or lr is not seen["lr"])
+                and _LR not in self.tensors[index]
+            ):
+                rate = number("lr", lr, tracked=self.readings[index].method.tracked)
+                if type(rate) is float:
+                    self.table[index, _LR], seen["lr"] = rate, lr
+                else:
+                    seen.clear()
             if len(group) != len(seen) or not all(map(is_, group.values(), seen.values())):
                 reading = read(group)
                 if reading.method != self.readings[index].method:

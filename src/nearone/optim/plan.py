@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nearone.kernels import layout
-from nearone.kernels.cpu.watch import Watch
+from nearone.kernels.cpu.watch import CHANGED, MOVED, Watch
 from nearone.kernels.gpu.transfers import is_capturing
 from nearone.kernels.program import GRADIENT, Task
 from nearone.optim import shards
@@ -123,7 +123,7 @@ class Plan:
         places = {id(item): place for place, item in enumerate(held)}
         addressed = (t for x in fused_tasks for t in (*x.vectors.values(), *x.counters.values()))
         tensors = {places[id(tensor)] for tensor in addressed if id(tensor) in places}
-        self._watch = Watch(held, range(len(_members(groups, state))), sorted(tensors))
+        self._watch = Watch(held, len(_members(groups, state)), sorted(tensors))
         self._fused = [FusedSet(part, gradients, self.groups) for part in sets.values()]
         return Work(
             gradients,
@@ -136,9 +136,10 @@ class Plan:
         self, groups: Sequence[Group], state: States, read: Callable[[Group], Reading]
     ) -> Work | None:
         """This step's work, or None if a new plan is needed."""
-        if not (
-            self._watch.unchanged(self._held(groups, state)) and self.groups.refresh(groups, read)
-        ):
+        found = self._watch.compare(self._held(groups, state))
+        if found == CHANGED or (found == MOVED and not self._follow_weights()):
+            return None
+        if not self.groups.refresh(groups, read):
             return None
         gradients = list(map(self._gradient_of, self.parameters))
         if self._pick_dormant and any(g is not None for g in self._pick_dormant(gradients)):
@@ -158,6 +159,11 @@ class Plan:
                 return None
             work.eager.append((task, gradient))
         return work
+
+    def _follow_weights(self) -> bool:
+        """Some programs assign `p.data` at every step, and a new plan costs ten steps or more."""
+        is_simple = len(self._fused) == 1 and not self._eager
+        return is_simple and self._fused[0].follow_weights(self.parameters)
 
     def _held(self, groups: Sequence[Group], state: States) -> list[Any]:
         """The members, and then every value in the state."""

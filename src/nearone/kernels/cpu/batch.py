@@ -32,7 +32,12 @@ class CpuBatch:
         rows["schedule"] = [compile_schedule(task.program.schedule).address for task in tasks]
         rows["loop"] = [compile_loop(task.program).address for task in tasks]
         rows["counter_count"] = [len(task.counters) for task in tasks]
-        for task, vectors, counters in zip(tasks, rows["vectors"], rows["counters"], strict=True):
+        self._item_sizes = np.zeros((len(tasks), driver.MAX_VECTORS - 1), np.int64)
+        columns = rows["vectors"], self._item_sizes, rows["counters"]
+        for task, vectors, item_sizes, counters in zip(tasks, *columns, strict=True):
+            item_sizes[: len(task.vectors)] = [
+                dtype.itemsize for _, dtype in task.program.dtypes[1:]
+            ]
             vectors[1 : 1 + len(task.vectors)] = [v.data_ptr() for v in task.vectors.values()]
             counters[: len(task.counters)] = [c.data_ptr() for c in task.counters.values()]
 
@@ -54,6 +59,18 @@ class CpuBatch:
         self._job_address = self._job.ctypes.data
         self._kept = settings, [task.counters for task in tasks]  # some counters are in no state
         self._stages = driver.entry_points(with_totals=bool(totals))
+
+    def move_first_vectors(self, addresses: NDArray[np.int64]) -> bool:
+        """Give each task's first vector a new address. False if any two vectors would then meet."""
+        rows = self._arrays["rows"]
+        rows["vectors"][:, 1] = addresses
+        used = self._item_sizes > 0
+        starts, lengths = (
+            rows["vectors"][:, 1:][used],
+            (rows["size"][:, None] * self._item_sizes)[used],
+        )
+        order = starts.argsort()
+        return bool((np.diff(starts[order]) >= lengths[order][:-1]).all())
 
     def run(self) -> NDArray[np.float64]:
         """Do each task whose entry in `gradients` is not 0. The next run overwrites the results."""

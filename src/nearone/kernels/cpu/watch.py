@@ -17,11 +17,13 @@ from torch import Tensor
 
 from nearone.kernels.cpu.native import address_of, at, call, compiled, on_stack, torch_function
 
+CHANGED, SAME, MOVED = range(3)
+
 # A Python tensor holds its at::Tensor straight after the object header, which ends with the type.
 _PAYLOAD = object.__basicsize__
 _TYPE = _PAYLOAD - 8
 _GETTERS = ("data_ptr", "dtype", "dim", "sizes", "strides", "storage_size", "storage_offset")
-_FIELDS = ("count", "table", "answer", "none", "get_item", *_GETTERS)
+_FIELDS = ("count", "table", "answer", "movable", "none", "get_item", *_GETTERS)
 _JOB = np.dtype([(name, np.int64) for name in _FIELDS])
 _ANSWER = _FIELDS.index("answer")
 _JOB_TYPE = numba.from_dtype(_JOB)
@@ -30,7 +32,7 @@ _JOB_TYPE = numba.from_dtype(_JOB)
 def _compare(items: int, job_address: int) -> None:
     """Go through the rows that `_row` wrote, and leave at the first difference."""
     job = at(job_address, _JOB_TYPE)
-    job.answer, place = 0, job.table
+    job.answer, answer, place = CHANGED, SAME, job.table
     for _ in range(job.count):
         row = at(place, numba.int64)
         item = call(job.get_item, (items, row[0]))
@@ -46,6 +48,8 @@ def _compare(items: int, job_address: int) -> None:
         call(job.data_ptr, (tensor, out))
         call(job.dtype, (tensor, out + 8))
         call(job.dim, (tensor, out + 16))
+        if found[0] != row[3] and row[0] < job.movable:
+            row[3], answer = found[0], MOVED
         if (found[0] ^ row[3]) | (found[1] ^ row[4]) | (found[2] ^ row[5]):
             return
         place += 24 + 16 * row[5]
@@ -56,7 +60,7 @@ def _compare(items: int, job_address: int) -> None:
             size, stride = at(found[3], numba.int64)[axis], at(found[4], numba.int64)[axis]
             if (size ^ row[6 + 2 * axis]) | (stride ^ row[7 + 2 * axis]):
                 return
-    job.answer = 1
+    job.answer = answer
 
 
 def _locate(items: int, job_address: int) -> None:
@@ -109,9 +113,12 @@ def _c_functions() -> dict[str, int]:
 class _Walk:
     """A native function, with its table, to call on a list."""
 
-    def __init__(self, function: Callable[..., None], count: int, table: Iterable[int]) -> None:
+    def __init__(
+        self, function: Callable[..., None], count: int, table: Iterable[int], movable: int = 0
+    ) -> None:
         self.table = np.fromiter(table, np.int64)
-        fields = {"count": count, "table": self.table.ctypes.data, "answer": 0, **_c_functions()}
+        fields = {"count": count, "table": self.table.ctypes.data, "answer": 0, "movable": movable}
+        fields |= _c_functions()
         self._job = (ctypes.c_int64 * len(_FIELDS))(*map(fields.__getitem__, _FIELDS))
         holding_the_gil = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_void_p)
         self._function = holding_the_gil(compiled(function).address)
@@ -124,16 +131,17 @@ class _Walk:
 class Watch:
     """Remembers some items of a list, without keeping its tensors alive."""
 
-    def __init__(self, items: list[Any], objects: Iterable[int], tensors: Iterable[int]) -> None:
-        """`objects` and `tensors` are the indices to watch, for identity and for layout too."""
-        rows = [[index, id(items[index]), 0] for index in objects]
-        self._kept = [items[row[0]] for row in rows]  # so that no other object takes their id
+    def __init__(self, items: list[Any], member_count: int, tensors: Iterable[int]) -> None:
+        """The first items are watched for identity, and those at `tensors` for layout too."""
+        self._members = items[:member_count]  # kept, so that no other object takes their id
+        rows = [[index, id(member), 0] for index, member in enumerate(self._members)]
         rows += [_row(index, items[index]) for index in tensors]
         self._length = len(items)
-        self._compare = _Walk(_compare, len(rows), chain.from_iterable(rows))
+        self._compare = _Walk(_compare, len(rows), chain.from_iterable(rows), member_count)
 
-    def unchanged(self, items: list[Any]) -> bool:
-        return len(items) == self._length and self._compare(items) == 1
+    def compare(self, items: list[Any]) -> int:
+        """MOVED if all that differs from the last call is where some members' data lie."""
+        return self._compare(items) if len(items) == self._length else CHANGED
 
 
 class Locator:
