@@ -31,7 +31,10 @@ def test_format_1_continues_as_if_unbroken():
     train(resumed["optimizer"], range(6, 10))
     train(unbroken["optimizer"], range(10))
     assert_near(resumed["model"], unbroken["model"])
-    values = [[bound.value for bound in run["monitor"].bounds()] for run in (resumed, unbroken)]
+    values = [
+        {(b.name, b.measure): b.value for b in run["monitor"].bounds() if b.value is not None}
+        for run in (resumed, unbroken)
+    ]
     assert values[0] == pytest.approx(values[1], rel=1e-9)
     assert resumed["monitor"].figures()["window/gradient_measure"] == pytest.approx(
         unbroken["monitor"].figures()["window/gradient_measure"], rel=1e-9
