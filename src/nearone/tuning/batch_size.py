@@ -6,14 +6,13 @@ from numbers import Real
 from typing import Any
 
 from nearone.trials import Result, Runner, Trial
+from nearone.tuning.advice import default_of
 from nearone.tuning.batch_size_clock import time_steps
 from nearone.tuning.batch_size_fit import Knee
 from nearone.tuning.batch_size_race import Racer, lowest_loss
 from nearone.tuning.batch_size_result import BatchPoint, CriticalBatchSize, Status
 from nearone.tuning.batch_size_search import FIRST_STEPS, Search
 from nearone.workloads.workload import Workload, check_count
-
-_FIRST_RATE = 1e-3
 
 
 def critical_batch_size(
@@ -54,12 +53,12 @@ def critical_batch_size(
     check_count("repeats", repeats)
     largest = _largest_size(workload, min_batch_size, max_batch_size)
     template = Trial(
-        lr=_FIRST_RATE,
+        lr=0.0,
         steps=max_steps,
         batch_size=min_batch_size,
         optimizer=optimizer,
         betas=betas,
-        keywords=keywords or {},
+        keywords=dict(keywords or {}),
         seed=seed,
         eval_every=1,
         eval_samples=eval_samples,
@@ -67,7 +66,7 @@ def critical_batch_size(
     )
     racer = Racer(workload, runner or Runner())
     search = Search(racer, template, min_batch_size, largest, repeats)
-    first = search.hunt(max_steps)
+    first = search.hunt(default_of(optimizer, "lr"), max_steps)
     curve: tuple[BatchPoint, ...] = ()
     fit, timed_samples = None, 0
     if first.status == "reached" and first.steps:

@@ -20,7 +20,7 @@ _PATIENCE = (2, 8)  # a race's length over the expected steps, and that of a sec
 
 @dataclass
 class Search:
-    """The state of one search. `template` holds all that its trials share, and the first rate."""
+    """The state of one search. `template` holds all that its trials share."""
 
     racer: Racer
     template: Trial
@@ -31,9 +31,9 @@ class Search:
     winners: dict[int, list[Result]] = field(default_factory=dict)
     missed: list[int] = field(default_factory=list)
 
-    def hunt(self, max_steps: int) -> Result:
+    def hunt(self, lr: float, max_steps: int) -> Result:
         """Race with twice the steps and twice the batch each round, until some rate gets there."""
-        lr, steps = self.template.lr, FIRST_STEPS
+        steps = FIRST_STEPS
         while True:
             size = self._allowed(max(steps // _STEPS_OVER_BATCH, _FIRST_BATCH))
             best = self._race(size, lr, steps / 2, steps, self.template.seed)
