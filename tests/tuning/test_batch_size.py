@@ -127,12 +127,12 @@ def test_counts_every_sample_that_it_trains_on():
         counts.append(len(batch[0]) * model.training)
         return plain.loss(model, batch)
 
-    assert search(replace(plain, loss=counting), 1.5).samples_used == sum(counts)
+    assert search(replace(plain, loss=counting), 3.0).samples_used == sum(counts)
 
 
 def test_a_second_search_runs_no_trial_again(tmp_path):
     runners = [Runner(cache=tmp_path, progress=False) for _ in range(2)]
-    first, second = (search(target_loss=1.5, runner=runner) for runner in runners)
+    first, second = (search(target_loss=3.0, runner=runner) for runner in runners)
     assert runners[0].trials_run > runners[1].trials_run == 0
     assert (first.value, first.samples_used) == (second.value, second.samples_used)
 
@@ -195,7 +195,7 @@ def test_an_unreachable_target():
     ("samples", "most", "words"), [(12, 64, "whole data set"), (4096, 12, "Raise max_batch_size")]
 )
 def test_a_knee_beyond_the_largest_batch(samples, most, words):
-    result = search(quadratic(samples, noise=2 * NOISE), max_batch_size=most)
+    result = search(quadratic(samples, noise=4 * NOISE), 2.0, max_batch_size=most)
     assert (result.status, result.value, result.curve[-1].batch_size) == ("beyond", None, 12)
     assert words in str(result)
 
