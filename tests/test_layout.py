@@ -45,5 +45,10 @@ def test_imports_point_down():
 
 def test_import_loads_no_plotting_trainer_or_triton_code():
     heavy = "plotly jinja2 transformers lightning tensorboard triton joblib dask sklearn pandas"
-    code = f"import sys, nearone; print(*sys.modules.keys() & {heavy!r}.split())"
+    code = f"import sys; from nearone import *; print(*sys.modules.keys() & {heavy!r}.split())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+def test_reports_and_bounds_need_no_torch():
+    code = "import sys, nearone.cli.report, nearone.cli.bound; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
