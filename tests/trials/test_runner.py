@@ -11,6 +11,7 @@ from torch import nn
 from nearone import Workload
 from nearone.trials import Runner, Trial
 from nearone.trials.cache import fingerprint
+from nearone.trials.digest import digest
 from nearone.workloads import load_workload
 
 SOURCE = """
@@ -100,6 +101,16 @@ def test_a_comment_and_another_process_are_no_change(load, tmp_path):
     environment = os.environ | {"PYTHONHASHSEED": "123"}
     output = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment)
     assert output.decode() == expected
+
+
+def test_a_change_at_the_end_of_a_long_chain_of_calls():
+    def chain(end):
+        function = partial(float, end)
+        for _ in range(2000):
+            function = (lambda inner: lambda: inner())(function)
+        return function
+
+    assert digest(chain(1)) == digest(chain(1)) != digest(chain(2))
 
 
 class Files:

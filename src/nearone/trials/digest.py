@@ -42,25 +42,31 @@ class _Walk:
         self.hash, self._files = hashlib.sha256(), files
         self._seen: dict[int, tuple[int, object]] = {}  # holds each object, so no id is reused
 
-    def add(self, value: Any) -> None:
+    def add(self, value: object) -> None:
+        waiting = [value]  # a large program's calls go deeper than Python can recurse
+        while waiting:
+            waiting += reversed(self._visit(waiting.pop()))
+
+    def _visit(self, value: Any) -> tuple[Any, ...]:
+        """Hash what the value holds itself, and return what it refers to."""
         kind = type(value)
         if value is None or kind in (bool, int, float, complex, str, bytes, range):
             self._write(kind.__name__, value if kind is bytes else ascii(value).encode())
             if self._files and kind is str:
                 self._file(value)
         elif isinstance(value, np.integer | np.float64):  # a rate from logspace is the same rate
-            self.add(value.item())
+            return (value.item(),)
         elif kind is tuple:
             self._write("tuple", str(len(value)).encode())
-            for item in value:
-                self.add(item)
+            return value  # type: ignore[no-any-return]
         elif kind in (set, frozenset):
             self._write("set", "".join(sorted(map(digest, value))).encode())
         elif id(value) in self._seen:
             self._write("again", str(self._seen[id(value)][0]).encode())
         else:
             self._seen[id(value)] = len(self._seen), value
-            self.add(self._parts(value))
+            return (self._parts(value),)
+        return ()
 
     def _write(self, tag: str, content: Any) -> None:
         self.hash.update(f"{tag} {len(content)} ".encode())
@@ -151,7 +157,7 @@ def _function_parts(function: FunctionType) -> tuple[Any, ...]:
         if own and module.__name__ not in reached:
             reached[module.__name__] = _named(vars(module), names)
             modules += reached[module.__name__].values()
-    return function.__code__, defaults, captured, used, reached
+    return function.__code__, defaults, captured, used, reached, *vars(function).items()
 
 
 def _named(namespace: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
