@@ -1,6 +1,6 @@
 """`advise` against the default rate, a full grid and Optuna, all judged on seeds that none saw.
 
-Finished trials are kept in runs/benchmark-trials, so a second run takes seconds.
+Finished trials are kept in runs/benchmark-trials, so a second run trains nothing.
 """
 
 import math
@@ -8,6 +8,7 @@ from dataclasses import replace
 from statistics import fmean, median, stdev
 
 import optuna
+from torch.utils.data import Subset
 
 import nearone
 from benchmarks.timing import table, target
@@ -21,6 +22,8 @@ CASES = (
     ("fashion-mlp", 2000, 64, True),
     ("digits-mlp", 1000, 32, False),
     ("digits-logistic", 1000, 32, True),
+    ("fashion-mlp/4000", 2000, 64, True),  # on that many samples, so that the run overfits
+    ("fashion-mlp/1000", 2000, 64, True),
 )
 DEFAULT_LR = 1e-3
 SEARCH_SEEDS, FRESH_SEEDS = (10, 20, 30), (101, 102, 103)
@@ -30,7 +33,11 @@ OPTUNA_POWERS, OPTUNA_STUDIES, OPTUNA_TRIALS = (-3, 9), 25, 30
 
 class Case:
     def __init__(self, name, steps, batch_size, runner):
+        name, _, samples = name.partition("/")
         self.workload, self.runner = load_workload(name), runner
+        if samples:
+            few = Subset(self.workload.dataset, range(int(samples)))
+            self.workload = replace(self.workload, dataset=few)
         self.run = Trial(lr=DEFAULT_LR, steps=steps, batch_size=batch_size, schedule="linear")
 
     def judged(self, lr):
@@ -124,7 +131,8 @@ def main():
     table("Validation loss under linear decay, mean of three fresh seeds", rows)
     for row in rows:
         name = row["workload"]
-        target(f"{name}: share of the gap recovered", row["gap recovered"], at_least=0.9)
+        if not math.isnan(row["gap recovered"]):  # there is no gap if the default is the best
+            target(f"{name}: share of the gap recovered", row["gap recovered"], at_least=0.9)
         target(f"{name}: samples, in runs", row["runs spent"], at_most=1)
         excess = row["worst over default, in seed deviations"]
         target(f"{name}: worst loss above the default's, in seed deviations", excess, at_most=1)

@@ -26,7 +26,8 @@ class RateChart(LineChart):
     def figure(self, points: int) -> Figure:
         figure = super().figure(points)
         layout = figure["layout"]
-        layout["xaxis"] |= {"type": "log", "exponentformat": "power"}
+        rates = sorted({rate for line in self.lines for rate in line.steps.tolist()})
+        layout["xaxis"] |= {"type": "log", "tickvals": rates, "tickformat": ".2~g"}
         layout["xaxis"]["title"]["text"] = "learning rate"
         for trace in figure["data"]:
             trace["hovertemplate"] = "rate %{x:.2~g}: loss %{y:.5~g}"
