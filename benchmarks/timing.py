@@ -30,6 +30,8 @@ def interleaved(contenders, seconds=4.0, least_rounds=9, turn=0.005):
 
 
 def duration(seconds):
+    if seconds >= 1:
+        return f"{seconds:.3g} s"
     return f"{seconds * 1e3:.3g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} µs"
 
 

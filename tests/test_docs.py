@@ -7,6 +7,8 @@ from types import ModuleType
 
 import pytest
 
+import nearone
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -30,7 +32,5 @@ def test_links_lead_somewhere(page):
 
 
 def test_reference_lists_every_public_name():
-    import nearone
-
     reference = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
     assert [name for name in nearone.__all__ if f"`{name}" not in reference] == []

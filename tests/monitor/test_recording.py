@@ -246,8 +246,12 @@ def test_ctrl_c_in_the_kernel_waits_for_the_whole_step(monkeypatch):
         return results
 
     monkeypatch.setattr(CpuBatch, "run", interrupted)
+    inherited = signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # a background job's is off
     with pytest.raises(KeyboardInterrupt):
         job.train([2])
+    assert signal.signal(signal.SIGINT, inherited) is signal.default_int_handler
     monkeypatch.undo()
     assert job.monitor.measure("gradient") == Job(None).train(range(3)).monitor.measure("gradient")
 

@@ -117,7 +117,8 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def grad_norm(self) -> Tensor | None:
         """The gradient's norm at the last step, before clipping. None without `max_grad_norm`."""
-        return None if self._clipper.norm is None else torch.as_tensor(self._clipper.norm)
+        norm = self._clipper.norm
+        return None if norm is None else torch.as_tensor(norm, dtype=torch.float64)
 
     @overload
     def step(self, closure: None = None) -> None: ...

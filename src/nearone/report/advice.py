@@ -3,13 +3,12 @@
 import math
 import os
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from nearone.report.charts import ALARM, INK, Figure, Line, LineChart, colour
 from nearone.report.findings import Finding
-from nearone.report.page import _MOST_POINTS_A_LINE, _spell_out
+from nearone.report.page import Card, write_page
 from nearone.report.sections import Section, Table
 from nearone.tuning.advice import Advice
 from nearone.tuning.probes import Sweep
@@ -70,9 +69,6 @@ def _bars(seed: int, losses: dict[float, float]) -> list[str]:
 
 def write_advice(advice: Advice, name: str, path: str | os.PathLike[str]) -> None:
     """Write the page on the workload called `name` to the file `path`."""
-    import jinja2
-    from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
-
     charts = [_chart(sweep, advice) for sweep in advice.sweeps]
     code = Table("Python", "estimate", [], [[line] for line in advice.code.splitlines()])
     introduction = (
@@ -80,20 +76,12 @@ def write_advice(advice: Advice, name: str, path: str | os.PathLike[str]) -> Non
         "run does best at a lower rate, so the advice lies below the best probe."
     )
     findings = [Finding(text, advice.confidence == "low") for text in advice.remarks]
-    loader = jinja2.PackageLoader("nearone.report", "assets")
-    environment = jinja2.Environment(loader=loader, autoescape=True, finalize=_spell_out)
-    card = {"label": name, "description": advice.headline, "findings": findings}
-    page = environment.get_template("page.html").render(
-        runs=[card | {"colour": ALARM if advice.confidence == "low" else colour(0)}],
-        sections=[
-            Section("Probes", introduction, [chart for chart in charts if chart.weight]),
-            Section("Lines to paste", "They do what Advice.build does.", [], [code]),
-        ],
-        points=_MOST_POINTS_A_LINE,
-        plotly=get_plotlyjs(),
-    )
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_text(page, encoding="utf-8")
+    tint = ALARM if advice.confidence == "low" else colour(0)
+    sections = [
+        Section("Probes", introduction, [chart for chart in charts if chart.weight]),
+        Section("Lines to paste", "They do what Advice.build does.", [], [code]),
+    ]
+    write_page("Advice", [Card(name, tint, advice.headline, findings)], sections, path)
 
 
 def _chart(sweep: Sweep, advice: Advice) -> RateChart:

@@ -77,7 +77,7 @@ class LineChart(Chart):
         values = np.concatenate([line.values[np.isfinite(line.values)] for line in self.lines])
         traces.sort(key=lambda trace: trace.get("opacity", 1))  # the faint ones go underneath
         is_log = self.scale == "log" or (self.scale == "auto" and _spans_decades(values))
-        layout = _layout(300, x={"title": {"text": "step", "standoff": 6}}, y=_scale(is_log))
+        layout = layout_for(300, x={"title": {"text": "step", "standoff": 6}}, y=axis_scale(is_log))
         if self.span:
             first, last = self.span
             margin = max((last - first) / 50, 0.5)
@@ -92,7 +92,7 @@ class LineChart(Chart):
             }
             layout |= {"scattermode": "group", "scattergap": 0.5}  # equal marks side by side
         elif values.min() == values.max():  # on an axis of its own, 0.999 would read as 1
-            layout["yaxis"] |= {"tickvals": _rounded(values[:1]), "ticktext": [f"{values[0]:.10g}"]}
+            layout["yaxis"] |= {"tickvals": rounded(values[:1]), "ticktext": [f"{values[0]:.10g}"]}
         layout["showlegend"] = self.legend
         layout["shapes"] = [
             {"type": "line", "x0": step, "x1": step, "yref": "paper", "y0": 0, "y1": 1}
@@ -106,10 +106,10 @@ class LineChart(Chart):
         values = line.values[finite]
         kept = finite[extremes(values, points)]
         trace: Figure = {
-            "name": _text(line.name),
-            "legendgroup": _text(line.name),
+            "name": chart_text(line.name),
+            "legendgroup": chart_text(line.name),
             "x": line.steps[kept].tolist(),
-            "y": _rounded(line.values[kept]),
+            "y": rounded(line.values[kept]),
             "mode": "lines+markers" if len(kept) <= _MARKERS_UP_TO else "lines",
             "line": {"color": line.colour, "width": 1.7, "dash": line.dash},
             "marker": {"size": 5},
@@ -119,13 +119,13 @@ class LineChart(Chart):
             trace |= {"mode": "markers", "marker": {"size": 7}, "hovertemplate": "step %{x:,.0f}"}
             trace["orientation"] = "h"
         if line.errors is not None and len(kept) <= _MEAN_POINTS:
-            trace["error_y"] = {"array": _rounded(line.errors[kept]), "thickness": 1, "width": 0}
+            trace["error_y"] = {"array": rounded(line.errors[kept]), "thickness": 1, "width": 0}
         if not self.noisy or len(finite) <= 2 * _MEAN_POINTS:
             return [trace]
         count = min(_MEAN_POINTS, points // 4)
         mean = trace | {
-            "x": _rounded(means(line.steps[finite], count)),
-            "y": _rounded(means(values, count)),
+            "x": rounded(means(line.steps[finite], count)),
+            "y": rounded(means(values, count)),
             "hovertemplate": "mean near step %{x:,.0f}: %{y:.6~g}",
         }
         faint = {"opacity": 0.3, "showlegend": False, "line": trace["line"] | {"width": 1}}
@@ -158,19 +158,19 @@ class Heatmap(Chart):
         starts = stretch_starts(len(self.edges) - 1, min(max(room, 1), _HEATMAP_COLUMNS))
         with np.errstate(divide="ignore"):
             decades = np.log10(np.fmax.reduceat(self.values, starts, axis=1)).round(2)
-        names = [_text(name) for name in self.names]
+        names = [chart_text(name) for name in self.names]
         every = -(-rows // _HEATMAP_TICKS)
         trace = {
             "type": "heatmap",
             "x": self.edges[[*starts, -1]].tolist(),
             "y": names,
-            "z": [_rounded(row) for row in decades],
+            "z": [rounded(row) for row in decades],
             "colorscale": "Viridis",
             "colorbar": {"thickness": 10, "outlinewidth": 0, "title": {"text": "log₁₀"}},
             "hoverongaps": False,
             "hovertemplate": "%{y}<br>near step %{x:,.0f}: 10<sup>%{z}</sup><extra></extra>",
         }
-        layout = _layout(
+        layout = layout_for(
             110 + 15 * max(min(rows, _HEATMAP_TICKS), 6),
             x={"title": {"text": "step", "standoff": 6}, "showgrid": False},
             y={
@@ -178,7 +178,7 @@ class Heatmap(Chart):
                 "autorange": "reversed",
                 "showgrid": False,
                 "tickvals": names[::every],
-                "ticktext": [_text(_shortened(name)) for name in self.names[::every]],
+                "ticktext": [chart_text(_shortened(name)) for name in self.names[::every]],
             },
         )
         return {"data": [trace], "layout": layout | {"plot_bgcolor": "#d9dde2"}}
@@ -194,7 +194,7 @@ class BoundChart(Chart):
     def figure(self, points: int) -> Figure:
         rows = list(range(len(self.bounds)))
         links = {
-            "x": _rounded([abs(x) for b in self.bounds for x in (b.measured, b.value, math.nan)]),
+            "x": rounded([abs(x) for b in self.bounds for x in (b.measured, b.value, math.nan)]),
             "y": [row for row in rows for _ in range(3)],
             "mode": "lines",
             "line": {"color": "#c5ccd4", "width": 2},
@@ -204,14 +204,14 @@ class BoundChart(Chart):
         measured = _dots("measured", [b.measured for b in self.bounds], "diamond", INK)
         bounds = _dots("bound", [b.value for b in self.bounds], "circle", self.colour)
         ticks = [
-            f"<b>{_text(bound.name)}</b>"
+            f"<b>{chart_text(bound.name)}</b>"
             + ("" if bound.ratio is None else f" {number(bound.ratio)}×")
-            + (f"<br>{_text(_shortened(bound.dominant))}" if bound.dominant else "")
+            + (f"<br>{chart_text(_shortened(bound.dominant))}" if bound.dominant else "")
             for bound in self.bounds
         ]
-        layout = _layout(
+        layout = layout_for(
             110 + 42 * len(rows),
-            x=_scale(is_log=True),
+            x=axis_scale(is_log=True),
             y={"tickvals": rows, "ticktext": ticks, "range": [len(rows) - 0.5, -0.5]}
             | {"showgrid": False, "zeroline": False},
         )
@@ -222,7 +222,7 @@ def _dots(name: str, values: list[float], symbol: str, colour: str) -> Figure:
     symbols = [f"{symbol}-open" if value < 0 else symbol for value in values]
     return {
         "name": name,
-        "x": _rounded(np.abs(values)),
+        "x": rounded(np.abs(values)),
         "y": list(range(len(values))),
         "text": [number(value) for value in values],
         "hoverinfo": "text+name",
@@ -231,7 +231,7 @@ def _dots(name: str, values: list[float], symbol: str, colour: str) -> Figure:
     }
 
 
-def _layout(height: int, x: Figure, y: Figure) -> Figure:
+def layout_for(height: int, x: Figure, y: Figure) -> Figure:
     axis = {"gridcolor": GRID, "zerolinecolor": "#aab3bd", "automargin": True}
     return {
         "height": height,
@@ -244,13 +244,13 @@ def _layout(height: int, x: Figure, y: Figure) -> Figure:
     }
 
 
-def _scale(is_log: bool) -> Figure:
+def axis_scale(is_log: bool) -> Figure:
     if not is_log:
         return {"type": "linear", "exponentformat": "power"}
     return {"type": "log", "nticks": 5, "exponentformat": "power", "minorloglabels": "complete"}
 
 
-def _text(text: str) -> str:
+def chart_text(text: str) -> str:
     """Plotly reads tags and entities in every label."""
     return html.escape(printable(text), quote=False)
 
@@ -259,6 +259,6 @@ def _shortened(name: str) -> str:
     return name if len(name) <= _TICK_CHARACTERS else "…" + name[1 - _TICK_CHARACTERS :]
 
 
-def _rounded(values: Array | list[float]) -> list[float | None]:
+def rounded(values: Array | list[float]) -> list[float | None]:
     """Ten digits keep the page small and still tell a β from one. JSON has no NaN."""
     return [float(f"{x:.10g}") if math.isfinite(x) else None for x in np.asarray(values).tolist()]

@@ -1,14 +1,14 @@
-"""The report as one HTML file that needs no network."""
+"""A report as one HTML file that needs no network."""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nearone.record import Run, belongs_to_record
 from nearone.report.charts import colour
-from nearone.report.findings import describe, findings
-from nearone.report.sections import sections
+from nearone.report.findings import Finding, describe, findings
+from nearone.report.sections import Section, sections
 from nearone.report.text import labelled, printable
 
 # Plotly's own code takes 5 MB of the page, and a point about 25 bytes.
@@ -16,20 +16,33 @@ _POINTS_A_PAGE = 120_000
 _MOST_POINTS_A_LINE, _FEWEST_POINTS_A_LINE = 2000, 16
 
 
+class Card(NamedTuple):
+    """The few sentences at the top of a page."""
+
+    label: str
+    colour: str
+    description: str
+    findings: Sequence[Finding]
+
+
 def write_html(runs: Run | Sequence[Run], path: str | os.PathLike[str]) -> None:
     """Write the report on one run, or on several overlaid, to the file `path`."""
-    if belongs_to_record(path):
-        raise ValueError(f"{path} is part of a run's record. Write the report somewhere else.")
-    page = _render(labelled(runs))
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_text(page, encoding="utf-8")
+    named = labelled(runs)
+    cards = [
+        Card(label, colour(index), describe(run), list(findings(run)))
+        for index, (label, run) in enumerate(named.items())
+    ]
+    write_page("Training report", cards, sections(named), path)
 
 
-def _render(runs: dict[str, Run]) -> str:
+def write_page(
+    heading: str, cards: Sequence[Card], shown: Sequence[Section], path: str | os.PathLike[str]
+) -> None:
     import jinja2
     from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
 
-    shown = sections(runs)
+    if belongs_to_record(path):
+        raise ValueError(f"{path} is part of a run's record. Write the report somewhere else.")
     charts = [chart for section in shown for chart in section.charts]
     share = _POINTS_A_PAGE // max(sum(chart.weight for chart in charts), 1)
     points = min(max(share, _FEWEST_POINTS_A_LINE), _MOST_POINTS_A_LINE)
@@ -40,16 +53,11 @@ def _render(runs: dict[str, Run]) -> str:
         undefined=jinja2.StrictUndefined,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    return environment.get_template("page.html").render(
-        runs=[
-            {"label": label, "colour": colour(index)}
-            | {"description": describe(run), "findings": findings(run)}
-            for index, (label, run) in enumerate(runs.items())
-        ],
-        sections=shown,
-        points=points,
-        plotly=get_plotlyjs(),
+    page = environment.get_template("page.html").render(
+        heading=heading, cards=cards, sections=shown, points=points, plotly=get_plotlyjs()
     )
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(page, encoding="utf-8")
 
 
 def _spell_out(value: Any) -> Any:

@@ -2,26 +2,25 @@
 
 import os
 import textwrap
-from pathlib import Path
 
 from nearone.report.charts import colour
-from nearone.report.page import _MOST_POINTS_A_LINE, _spell_out
+from nearone.report.page import Card, write_page
 from nearone.report.sections import Table
 from nearone.report.study_sections import study_sections
 from nearone.report.study_text import describe, findings
-from nearone.report.terminal import _WIDTH
+from nearone.report.terminal import WIDTH
 from nearone.report.text import printable
 from nearone.study import Study
 
 
 def summary(study: Study) -> str:
     """The verdicts as plain text. Lines that need attention start with `!`."""
-    head = textwrap.fill(printable(f"{study.workload}: {describe(study)}"), _WIDTH)
+    head = textwrap.fill(printable(f"{study.workload}: {describe(study)}"), WIDTH)
     tables = [_aligned(section.tables[0]) for section in study_sections(study)]
     notes = [
         textwrap.fill(
             finding.text,
-            _WIDTH,
+            WIDTH,
             initial_indent="! " if finding.alarming else "- ",
             subsequent_indent="  ",
         )
@@ -39,17 +38,5 @@ def _aligned(table: Table) -> str:
 
 def write_html(study: Study, path: str | os.PathLike[str]) -> None:
     """Write the report to the file `path`."""
-    import jinja2
-    from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
-
-    loader = jinja2.PackageLoader("nearone.report", "assets")
-    environment = jinja2.Environment(loader=loader, autoescape=True, finalize=_spell_out)
-    card = {"label": f"Study of {study.workload}", "colour": colour(0)}
-    page = environment.get_template("page.html").render(
-        runs=[card | {"description": describe(study), "findings": findings(study)}],
-        sections=study_sections(study),
-        points=_MOST_POINTS_A_LINE,
-        plotly=get_plotlyjs(),
-    )
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_text(page, encoding="utf-8")
+    card = Card(f"Study of {study.workload}", colour(0), describe(study), list(findings(study)))
+    write_page("Study of the paper's claims", [card], study_sections(study), path)

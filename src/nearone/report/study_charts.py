@@ -8,11 +8,11 @@ from nearone.report.charts import (
     Chart,
     Figure,
     LineChart,
-    _layout,
-    _rounded,
-    _scale,
-    _text,
+    axis_scale,
+    chart_text,
     colour,
+    layout_for,
+    rounded,
 )
 from nearone.report.study_text import estimate
 from nearone.study.intervals import Interval
@@ -41,11 +41,11 @@ class IntervalChart(Chart):
 
     def figure(self, points: int) -> Figure:
         count = len(self.rows)
-        layout = _layout(
+        layout = layout_for(
             110 + count * (14 + 6 * len(self.series)),
-            x=_scale(self.is_log)
-            | {"tickformat": ".3~g", "title": {"text": _text(self.axis), "standoff": 6}},
-            y={"tickvals": list(range(count)), "ticktext": list(map(_text, self.rows))}
+            x=axis_scale(self.is_log)
+            | {"tickformat": ".3~g", "title": {"text": chart_text(self.axis), "standoff": 6}},
+            y={"tickvals": list(range(count)), "ticktext": list(map(chart_text, self.rows))}
             | {"range": [count - 0.5, -0.5], "showgrid": False, "zeroline": False},
         )
         layout["shapes"] = [
@@ -65,12 +65,12 @@ class IntervalChart(Chart):
         intervals = self.series[name].values()
         shift = _ROW_FILL * ((index + 0.5) / len(self.series) - 0.5)
         return {
-            "name": _text(name),
-            "x": _rounded([interval.value for interval in intervals]),
+            "name": chart_text(name),
+            "x": rounded([interval.value for interval in intervals]),
             "y": [self.rows.index(row) + shift for row in self.series[name]],
             "error_x": {
-                "array": _rounded([interval.high - interval.value for interval in intervals]),
-                "arrayminus": _rounded([interval.value - interval.low for interval in intervals]),
+                "array": rounded([interval.high - interval.value for interval in intervals]),
+                "arrayminus": rounded([interval.value - interval.low for interval in intervals]),
             }
             | {"thickness": 1.3, "width": 0},
             "text": list(map(estimate, intervals)),

@@ -7,7 +7,7 @@ from nearone.record import Run
 from nearone.report.findings import describe, findings
 from nearone.report.text import labelled, printable
 
-_WIDTH = 100
+WIDTH = 100
 
 
 def summary(runs: Run | Sequence[Run]) -> str:
@@ -20,7 +20,7 @@ def _paragraph(label: str, run: Run) -> str:
     for finding in findings(run):
         lines += textwrap.wrap(
             printable(finding.text),
-            _WIDTH,
+            WIDTH,
             initial_indent="  ! " if finding.alarming else "  - ",
             subsequent_indent="    ",
             break_long_words=False,

@@ -87,8 +87,10 @@ class _Writer:
         self.reductions = list(programs[0].totals.values())
         self.row_width = len(ROW_FIELDS) + counter_count + len(self.dtypes) - 1
         self.result_width = COEFFICIENT_COUNT + len(self.reductions)
-        # A thread makes one 16-byte access to the narrowest vector.
-        self.tile = _THREADS * _ACCESS_BYTES // min(dtype.itemsize for dtype in self.dtypes)
+        # A thread makes one 16-byte access to the narrowest vector. With many vectors, eight
+        # elements of each would not fit in its registers.
+        narrowest = max(min(dtype.itemsize for dtype in self.dtypes), 4 * (len(self.dtypes) > 8))
+        self.tile = _THREADS * _ACCESS_BYTES // narrowest
 
     def _field(self, field: str | int, mask: str = "") -> str:
         column = ROW_FIELDS.index(field) if isinstance(field, str) else len(ROW_FIELDS) + field
