@@ -1,6 +1,7 @@
 """The step inside a real training loop, where the caches are cold."""
 
 import copy
+import random
 from itertools import pairwise
 from statistics import median
 from time import perf_counter
@@ -50,7 +51,7 @@ def measure(name, job, seconds=12.0, turn=5):
     deadline = perf_counter() + seconds
     while perf_counter() < deadline:
         batches = torch.randint(4096, (turn, batch_size))
-        for who, optimizer in optimizers.items():
+        for who, optimizer in random.sample(list(optimizers.items()), len(optimizers)):
             for index, rows in enumerate(batches):
                 start = perf_counter()
                 optimizer.zero_grad()

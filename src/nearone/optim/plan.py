@@ -6,8 +6,8 @@ and each later step only confirms that nothing has changed.
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from itertools import chain
-from operator import attrgetter
+from itertools import chain, repeat
+from operator import attrgetter, is_
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -142,7 +142,7 @@ class Plan:
         if not self.groups.refresh(groups, read):
             return None
         gradients = list(map(self._gradient_of, self.parameters))
-        if self._pick_dormant and any(g is not None for g in self._pick_dormant(gradients)):
+        if self._pick_dormant and not all(map(is_, self._pick_dormant(gradients), repeat(None))):
             return None
         for fused in self._fused:
             if not fused.take(gradients, self.parameters):
@@ -168,9 +168,10 @@ class Plan:
     def _held(self, groups: Sequence[Group], state: States) -> list[Any]:
         """The members, and then every value in the state."""
         held = _members(groups, state)
-        for own in state.values():
-            if isinstance(own, dict):  # users keep other things there too
-                held += own.values()
+        try:
+            held += chain.from_iterable(map(dict.values, state.values()))
+        except TypeError:  # the user keeps something of their own there
+            held += (x for own in state.values() if isinstance(own, dict) for x in own.values())
         if self._sharded:
             held += map(shards.local, tuple(held))
         return held

@@ -28,17 +28,19 @@ class CpuBatch:
         rows = np.zeros(len(tasks), driver.ROW)
         rows["size"], rows["first_chunk"] = sizes, np.cumsum(chunks) - chunks
         rows["position"] = [task.position for task in tasks]
-        rows["settings"] = [settings[task.group].ctypes.data for task in tasks]
+        rows["settings"] = settings.ctypes.data + settings.strides[0] * np.array(
+            [t.group for t in tasks]
+        )
         rows["schedule"] = [compile_schedule(task.program.schedule).address for task in tasks]
         rows["loop"] = [compile_loop(task.program).address for task in tasks]
         rows["counter_count"] = [len(task.counters) for task in tasks]
-        self._item_sizes = np.zeros((len(tasks), driver.MAX_VECTORS - 1), np.int64)
+        self._item_sizes = np.zeros((len(tasks), driver.MAX_VECTORS), np.int64)
         columns = rows["vectors"], self._item_sizes, rows["counters"]
         for task, vectors, item_sizes, counters in zip(tasks, *columns, strict=True):
             item_sizes[: len(task.vectors)] = [
                 dtype.itemsize for _, dtype in task.program.dtypes[1:]
             ]
-            vectors[1 : 1 + len(task.vectors)] = [v.data_ptr() for v in task.vectors.values()]
+            vectors[: len(task.vectors)] = [v.data_ptr() for v in task.vectors.values()]
             counters[: len(task.counters)] = [c.data_ptr() for c in task.counters.values()]
 
         idle = np.array(idle_row(totals))
@@ -48,6 +50,8 @@ class CpuBatch:
             "gradients": gradients,
             "results": self.results,
             "idle_row": idle,
+            "counters_before": np.zeros(driver.MAX_COUNTERS),
+            "counters_after": np.zeros(driver.MAX_COUNTERS),
             "chunk_totals": np.zeros((chunks.sum(), len(totals))),
             "reductions": np.array([driver.REDUCTION_CODES[r] for r in totals.values()], np.int64),
         }
@@ -63,10 +67,10 @@ class CpuBatch:
     def move_first_vectors(self, addresses: NDArray[np.int64]) -> bool:
         """Give each task's first vector a new address. False if any two vectors would then meet."""
         rows = self._arrays["rows"]
-        rows["vectors"][:, 1] = addresses
+        rows["vectors"][:, 0] = addresses
         used = self._item_sizes > 0
         starts, lengths = (
-            rows["vectors"][:, 1:][used],
+            rows["vectors"][used],
             (rows["size"][:, None] * self._item_sizes)[used],
         )
         order = starts.argsort()

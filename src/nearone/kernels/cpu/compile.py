@@ -16,7 +16,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from nearone.kernels.cpu.lanes import Lanes
-from nearone.kernels.cpu.native import INT32, INT64
+from nearone.kernels.cpu.native import INT32, INT64, compiled
 from nearone.kernels.program import EMPTY_TOTAL, Program, working_dtype
 from nearone.kernels.trace import replay, trace_program, trace_schedule
 from nearone.schedules import Schedule
@@ -37,7 +37,7 @@ def _native(emit: Callable[..., None]) -> Any:
 
         return numba.void(numba.int64), generate
 
-    return numba.cfunc(numba.void(numba.int64))(lambda address: body(address))
+    return compiled(lambda address: body(address))
 
 
 def _read_int(builder: Any, address: Any, index: int) -> Any:

@@ -28,21 +28,17 @@ ROW = np.dtype(
         *_int64_fields("schedule", "settings", "loop", "position", "size", "first_chunk"),
         *_int64_fields("counter_count", "end"),  # `end` counts the active elements up to here
         ("counters", np.int64, MAX_COUNTERS),
+        ("gradient", np.int64),
         ("vectors", np.int64, MAX_VECTORS),
     ]
 )
 JOB = np.dtype(
-    [
-        *_int64_fields("rows", "row_count", "gradients", "results", "idle_row", "width"),
-        *_int64_fields("chunk_totals", "reductions", "parallel_for", "worker"),
-        ("before", np.float64, MAX_COUNTERS),
-        ("after", np.float64, MAX_COUNTERS),
-    ]
+    _int64_fields("rows", "row_count", "gradients", "results", "idle_row", "width")
+    + _int64_fields("chunk_totals", "reductions", "parallel_for", "worker")
+    + _int64_fields("counters_before", "counters_after")
 )
-_VECTORS_OFFSET, _BEFORE_OFFSET, _AFTER_OFFSET = (
-    dict(record.fields or {})[name][1]
-    for record, name in ((ROW, "vectors"), (JOB, "before"), (JOB, "after"))
-)
+# Arrays inside a record are reached by address, which compiles faster.
+_COUNTERS_OFFSET, _VECTORS_OFFSET = (dict(ROW.fields or {})[x][1] for x in ("counters", "gradient"))
 _ROW_BYTES = ROW.itemsize
 _ROW_TYPE, _JOB_TYPE = numba.from_dtype(ROW), numba.from_dtype(JOB)
 
@@ -67,53 +63,58 @@ def _work(begin: int, end: int, job_address: int) -> None:
 
 def _launch(job_address: int) -> None:
     job = at(job_address, _JOB_TYPE)
-    results = at(job.results, numba.float64)
+    before, after = at(job.counters_before, numba.float64), at(job.counters_after, numba.float64)
     elements = previous = previous_settings = 0
     for index in range(job.row_count):
-        row = at(job.rows + index * _ROW_BYTES, _ROW_TYPE)
-        for column in range(job.width):
-            results[index * job.width + column] = at(job.idle_row, numba.float64)[column]
-        row.vectors[0] = at(job.gradients, numba.int64)[index]
-        if row.vectors[0] != 0:
+        row_address = job.rows + index * _ROW_BYTES
+        row = at(row_address, _ROW_TYPE)
+        row.gradient = at(job.gradients, numba.int64)[index]
+        if row.gradient != 0:
             elements += row.size
+            counters = at(row_address + _COUNTERS_OFFSET, numba.int64)
+            coefficients = job.results + 8 * index * job.width
             # Neighbours mostly share a group and a step count, and so their coefficients.
             same = row.settings == previous_settings
             for counter in range(row.counter_count):
-                value = at(row.counters[counter], numba.float64)[0]
-                same &= job.before[counter] == value
-                job.before[counter] = value
+                value = at(counters[counter], numba.float64)[0]
+                same &= before[counter] == value
+                before[counter] = value
             if same:
                 for column in range(COEFFICIENT_COUNT):
-                    results[index * job.width + column] = results[previous * job.width + column]
+                    at(coefficients, numba.float64)[column] = at(previous, numba.float64)[column]
             else:
-                before, after = job_address + _BEFORE_OFFSET, job_address + _AFTER_OFFSET
-                coefficients = job.results + 8 * index * job.width
-                call(row.schedule, (on_stack((row.settings, before, after, coefficients)),))
+                rows = row.settings, job.counters_before, job.counters_after, coefficients
+                call(row.schedule, (on_stack(rows),))
             for counter in range(row.counter_count):
-                at(row.counters[counter], numba.float64)[0] = job.after[counter]
-            previous, previous_settings = index, row.settings
+                at(counters[counter], numba.float64)[0] = after[counter]
+            previous, previous_settings = coefficients, row.settings
         row.end = elements
     call(job.parallel_for, (0, elements, _LEAST_FOR_THREADS, job.worker, job_address))
 
 
 def _add_up(job_address: int) -> None:
     job = at(job_address, _JOB_TYPE)
-    results, chunk_totals = at(job.results, numba.float64), at(job.chunk_totals, numba.float64)
+    idle, chunk_totals = at(job.idle_row, numba.float64), at(job.chunk_totals, numba.float64)
     count = job.width - COEFFICIENT_COUNT
     for index in range(job.row_count):
         row = at(job.rows + index * _ROW_BYTES, _ROW_TYPE)
-        chunks = (row.size + CHUNK - 1) // CHUNK if row.vectors[0] != 0 else 0
+        results = at(job.results + 8 * index * job.width, numba.float64)
+        if row.gradient == 0:
+            for column in range(job.width):
+                results[column] = idle[column]
+            continue
         for column in range(count):
-            reduction = at(job.reductions, numba.int64)[column]
-            place = index * job.width + COEFFICIENT_COUNT + column
-            total = results[place]
-            for chunk in range(row.first_chunk, row.first_chunk + chunks):
+            reduction, total = (
+                at(job.reductions, numba.int64)[column],
+                idle[COEFFICIENT_COUNT + column],
+            )
+            for chunk in range(row.first_chunk, row.first_chunk + (row.size + CHUNK - 1) // CHUNK):
                 term = chunk_totals[chunk * count + column]
                 if reduction == 0:
                     total += term
                 elif term > total if reduction == 1 else term < total:
                     total = term
-            results[place] = total
+            results[COEFFICIENT_COUNT + column] = total
 
 
 def entry_points(*, with_totals: bool) -> list[Callable[[int], None]]:

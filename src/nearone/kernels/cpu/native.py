@@ -54,7 +54,7 @@ def on_stack(_: Any, values: Any) -> Any:
 def compiled(function: Callable[..., None]) -> Any:
     """A function of int64 arguments as a C function. It must not raise: nothing would hear it."""
     signature = numba.void(*[numba.int64] * function.__code__.co_argcount)
-    return numba.cfunc(signature, error_model="numpy")(function)
+    return numba.cfunc(signature, error_model="numpy", _nrt=False)(function)
 
 
 def address_of(function: Any) -> int:
