@@ -49,7 +49,7 @@ class Trainee:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--steps", type=int, default=1500, help="default: %(default)s")
+    parser.add_argument("--steps", type=int, default=1000, help="default: %(default)s")
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: a new one in runs/")
 
 

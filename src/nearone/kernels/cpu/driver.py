@@ -17,6 +17,8 @@ CHUNK = 8192
 MAX_VECTORS, MAX_COUNTERS = 16, 3
 REDUCTION_CODES = {"sum": 0, "max": 1, "min": 2}
 _LEAST_FOR_THREADS = 3 * CHUNK
+_LEAST_TO_SPLIT = 4 * CHUNK  # as in torch's own operations
+_SHARES = 4096  # the range that the threads divide
 
 
 def _int64_fields(*names: str) -> list[tuple[str, Any]]:
@@ -26,7 +28,7 @@ def _int64_fields(*names: str) -> list[tuple[str, Any]]:
 ROW = np.dtype(
     [
         *_int64_fields("schedule", "settings", "loop", "position", "size", "first_chunk"),
-        *_int64_fields("counter_count", "end"),  # `end` counts the active elements up to here
+        *_int64_fields("counter_count", "small_before"),
         ("counters", np.int64, MAX_COUNTERS),
         ("gradient", np.int64),
         ("vectors", np.int64, MAX_VECTORS),
@@ -35,7 +37,7 @@ ROW = np.dtype(
 JOB = np.dtype(
     _int64_fields("rows", "row_count", "gradients", "results", "idle_row", "width")
     + _int64_fields("chunk_totals", "reductions", "parallel_for", "worker")
-    + _int64_fields("counters_before", "counters_after")
+    + _int64_fields("counters_before", "counters_after", "small_total")
 )
 # Arrays inside a record are reached by address, which compiles faster.
 _COUNTERS_OFFSET, _VECTORS_OFFSET = (dict(ROW.fields or {})[x][1] for x in ("counters", "gradient"))
@@ -44,33 +46,45 @@ _ROW_TYPE, _JOB_TYPE = numba.from_dtype(ROW), numba.from_dtype(JOB)
 
 
 def _work(begin: int, end: int, job_address: int) -> None:
-    """Run the chunks that start between two counts of active elements."""
+    """Do the shares from `begin` to `end`: that part of each large tensor, and of the small ones.
+
+    The forward and backward passes split a large tensor likewise, so its parts stay in one cache.
+    """
     job = at(job_address, _JOB_TYPE)
-    row_begin = 0
     for index in range(job.row_count):
-        row = at(job.rows + index * _ROW_BYTES, _ROW_TYPE)
-        start = 0 if row_begin >= begin else (begin - row_begin + CHUNK - 1) // CHUNK * CHUNK
-        while row_begin + start < row.end and row_begin + start < end:
+        row_address = job.rows + index * _ROW_BYTES
+        row = at(row_address, _ROW_TYPE)
+        if row.gradient == 0:
+            continue
+        first, last = 0, (row.size + CHUNK - 1) // CHUNK
+        if row.size >= _LEAST_TO_SPLIT:
+            turn = index * 1565 % _SHARES  # so that the odd chunks do not all go to one thread
+            first, last = (last * begin + turn) // _SHARES, (last * end + turn) // _SHARES
+        elif not begin <= row.small_before * _SHARES // job.small_total < end:
+            continue
+        coefficients = job.results + 8 * index * job.width
+        for chunk in range(first, last):
+            start = chunk * CHUNK
             stop = start + CHUNK if start + CHUNK < row.size else row.size
-            vectors = job.rows + index * _ROW_BYTES + _VECTORS_OFFSET
-            coefficients = job.results + 8 * index * job.width
-            chunk = row.first_chunk + start // CHUNK
-            totals = job.chunk_totals + 8 * chunk * (job.width - COEFFICIENT_COUNT)
+            totals = job.chunk_totals + 8 * (row.first_chunk + chunk) * (
+                job.width - COEFFICIENT_COUNT
+            )
+            vectors = row_address + _VECTORS_OFFSET
             call(row.loop, (on_stack((vectors, coefficients, row.position, start, stop, totals)),))
-            start += CHUNK
-        row_begin = row.end
 
 
 def _launch(job_address: int) -> None:
     job = at(job_address, _JOB_TYPE)
     before, after = at(job.counters_before, numba.float64), at(job.counters_after, numba.float64)
-    elements = previous = previous_settings = 0
+    elements = previous = previous_settings = job.small_total = 0
     for index in range(job.row_count):
         row_address = job.rows + index * _ROW_BYTES
         row = at(row_address, _ROW_TYPE)
         row.gradient = at(job.gradients, numba.int64)[index]
         if row.gradient != 0:
             elements += row.size
+            row.small_before = job.small_total
+            job.small_total += row.size * (row.size < _LEAST_TO_SPLIT)
             counters = at(row_address + _COUNTERS_OFFSET, numba.int64)
             coefficients = job.results + 8 * index * job.width
             # Neighbours mostly share a group and a step count, and so their coefficients.
@@ -88,8 +102,8 @@ def _launch(job_address: int) -> None:
             for counter in range(row.counter_count):
                 at(counters[counter], numba.float64)[0] = after[counter]
             previous, previous_settings = coefficients, row.settings
-        row.end = elements
-    call(job.parallel_for, (0, elements, _LEAST_FOR_THREADS, job.worker, job_address))
+    grain = _SHARES * _LEAST_FOR_THREADS // (elements + 1) + 1
+    call(job.parallel_for, (0, _SHARES, grain, job.worker, job_address))
 
 
 def _add_up(job_address: int) -> None:
