@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet torch==2.13.0 --editable
+INSTALL := $(BIN)/pip install --quiet --no-compile torch==2.13.0 --editable
 
 .PHONY: setup demo test bench gpu
 
