@@ -15,6 +15,8 @@ from support.pairs import (
 )
 from torch.nn import Parameter
 
+from nearone.optim.plan import Plan
+
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_sizes_around_vector_and_chunk_edges(variant, dtype, backend, eager_positions):
@@ -254,3 +256,36 @@ def test_thread_count_changes_nothing(variant, set_threads):
         train(optimizer, range(3))
         results.append(snapshot(optimizer))
     assert_same(results[1:], results[:1] * 2)
+
+
+def test_parameters_that_join_one_by_one(variant, monkeypatch):
+    """As per-sample codes do. A plan for each would take time quadratic in their number."""
+    plans, start = [], Plan.start
+    monkeypatch.setattr(Plan, "start", lambda *given: plans.append(1) or start(*given))
+    pair = Pair(variant, parameters([(3,)] * 24))
+
+    def keep_two():
+        for index, p in enumerate(pair.params):
+            if index not in (pair.steps, pair.steps // 2):
+                p.grad = None
+
+    pair.run(24, alter=keep_two)
+    assert len(plans) <= 8
+    pair.run(2)
+
+
+def test_parameter_moved_to_the_next_group(variant):
+    pair = Pair(variant, arrange=lambda ps: [{"params": ps[:2]}, {"params": ps[2:], "lr": 0.05}])
+    pair.run(2)
+    for first, second in (pair.ours.param_groups, pair.theirs.param_groups):
+        second["params"].insert(0, first["params"].pop())
+    pair.run(2)
+
+
+def test_group_whose_parameters_become_a_tuple(variant):
+    pair = Pair(variant)
+    pair.run(2)
+    pair.ours.param_groups[0]["params"] = tuple(pair.params)
+    pair.run(2)
+    pair.params[0].data = pair.params[0].data.clone()
+    pair.run(2)

@@ -12,7 +12,6 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.nn.parameter import is_lazy
 
 from nearone.monitor import references
@@ -26,6 +25,7 @@ from nearone.monitor.tracks import Tracks
 from nearone.optim import shards
 from nearone.optim.base import Optimizer
 from nearone.optim.entries import entries_of
+from nearone.optim.untraced import untraced
 from nearone.theory import Measure
 
 CHECKPOINT_FORMAT = 1
@@ -115,7 +115,7 @@ class Monitor:
         """The last whole window, as the record has it."""
         return self._observer.course.last_window
 
-    @_disable_dynamo
+    @untraced
     def log(self, **values: float | Tensor) -> None:
         """Add numbers, such as `loss`, to the latest step's row. A skipped step has no row."""
         if not self._attached:

@@ -24,7 +24,8 @@ from nearone.monitor.statistics import Statistics
 from nearone.monitor.tracks import Tracks
 from nearone.optim.entries import Entry
 from nearone.optim.groups import GroupTable
-from nearone.optim.plan import Gradients, Results
+from nearone.optim.guard import Gradients
+from nearone.optim.plan import Results
 
 _FLUSH_SECONDS = 1.0
 # A block is long enough to spread NumPy's overhead, and short enough to stay in cache.

@@ -9,7 +9,6 @@ from typing import Any, ClassVar, NamedTuple, ParamSpec, TypedDict, TypeVar, ove
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.optim import optimizer as torch_optimizer
 from torch.optim.optimizer import ParamsT
 
@@ -20,6 +19,7 @@ from nearone.optim.entries import entries_of
 from nearone.optim.groups import Group, Reading, common_max_grad_norm
 from nearone.optim.plan import Observer, Plan, Work
 from nearone.optim.programs import Method
+from nearone.optim.untraced import untraced
 from nearone.schedules import Correction, Schedule, Settings
 
 Number = float | Tensor
@@ -133,7 +133,7 @@ class Optimizer(torch.optim.Optimizer):
         self._step()
         return loss
 
-    @_disable_dynamo  # already one fused kernel, and its addresses cannot be traced
+    @untraced  # already one fused kernel, and its addresses cannot be traced
     def _step(self) -> None:
         may_be_rehearsal = self._observer and (self._plan is None or not self.state)
         if may_be_rehearsal and shards.is_checkpoint_rehearsal():

@@ -6,8 +6,7 @@ and each later step only confirms that nothing has changed.
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from itertools import chain, repeat
-from operator import attrgetter, is_
+from itertools import accumulate, chain
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -15,18 +14,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nearone.kernels import layout
-from nearone.kernels.cpu.watch import CHANGED, MOVED, Watch
+from nearone.kernels.cpu.watch import CHANGED, MISSING, MOVED, UNWATCHED
 from nearone.kernels.gpu.transfers import is_capturing
 from nearone.kernels.program import GRADIENT, Task
 from nearone.optim import shards
 from nearone.optim import state as states
 from nearone.optim.entries import Entry, check_entry, entries_of
-from nearone.optim.fused import FusedSet, can_fuse, picker, set_key
+from nearone.optim.fused import FusedSet, can_fuse, set_key
 from nearone.optim.groups import Group, GroupTable, Reading
+from nearone.optim.guard import Gradients, Guard, States
 from nearone.optim.programs import WEIGHTS, Statistics, StepProgram
 
-Gradients = list[Tensor | None]
-States = defaultdict[Tensor, states.State]
 Results = list[tuple[NDArray[np.intp], Any]]
 """For each back end, the positions of its parameters and a row of results for each."""
 
@@ -55,16 +53,10 @@ class Work(NamedTuple):
     gradients: Gradients
     fused: list[FusedSet]
     eager: list[tuple[Task, Tensor]]
+    lacks_gradients: bool
+    """Whether some fused tensor sits this step out."""
     fresh: Sequence[Tensor] = ()
     """The parameters whose state was created for this step."""
-
-
-def _members(groups: Sequence[Group], state: States) -> list[Any]:
-    members: list[Any] = [*state]
-    for group in groups:
-        members.append(group)
-        members += group["params"]
-    return members
 
 
 class Plan:
@@ -89,8 +81,6 @@ class Plan:
             shards.refuse_hidden_shards(
                 self.parameters, "a monitor" if observer else "max_grad_norm"
             )
-        self._sharded = any(map(shards.is_distributed, self.parameters))
-        self._gradient_of = shards.local_gradient if self._sharded else attrgetter("grad")
 
     def start(self, groups: Sequence[Group], state: States) -> Work:
         """Check everything, and only then create the state that is missing."""
@@ -99,36 +89,25 @@ class Plan:
                 "The optimizer cannot set itself up inside a CUDA graph's capture. Take one "
                 "ordinary step first, with the same tensors and settings."
             )
-        gradients = list(map(self._gradient_of, self.parameters))
+        gradients = list(map(shards.local_gradient, self.parameters))
         ready = [entry for entry in self.entries if self._is_ready(entry, state)]
         if self._observer:
             self._observer.planned(self.entries, self.groups)
-        fresh = [entry.parameter for entry in ready if entry.parameter not in state]
-        tasks = [self._task(entry, state, gradients[entry.position]) for entry in ready]
-        dormant = set(range(len(self.entries))) - {entry.position for entry in ready}
-        self._pick_dormant = picker(sorted(dormant)) if dormant else None
-
-        # Tensors that share memory are stepped one after another, as torch does.
-        shared = layout.overlapping([task.vectors.values() for task in tasks])
-        self._in_order = {tasks[index].position for index in shared}
-        sets: dict[Hashable, list[Task]] = defaultdict(list)
-        unfused: list[Task] = []
-        for task in tasks:
-            fuses = self._fuses(task, gradients[task.position])
-            (sets[set_key(task)] if fuses else unfused).append(task)
-        self._eager = [self.entries[task.position] for task in unfused]
-
-        fused_tasks = list(chain.from_iterable(sets.values()))
-        held = self._held(groups, state)
-        places = {id(item): place for place, item in enumerate(held)}
-        addressed = (t for x in fused_tasks for t in (*x.vectors.values(), *x.counters.values()))
-        tensors = {places[id(tensor)] for tensor in addressed if id(tensor) in places}
-        self._watch = Watch(held, len(_members(groups, state)), sorted(tensors))
-        self._fused = [FusedSet(part, gradients, self.groups) for part in sets.values()]
+        self._in_order: set[int] = set()
+        self._eager: set[int] = set()
+        sets, unfused, fresh = self._arrange(ready, state, gradients)
+        fused = list(chain.from_iterable(sets))
+        self._guard = Guard(groups, state, self.parameters, gradients, fused)
+        addresses = np.split(self._guard.gradient_addresses, list(accumulate(map(len, sets))))
+        self._fused = [FusedSet(*part, self.groups) for part in zip(sets, addresses, strict=False)]
+        positions = {task.position for task in fused}
+        self._outside = [entry for entry in self.entries if entry.position not in positions]
+        self._late_allowance = len(ready)
         return Work(
             gradients,
             self._fused,
-            [(task, g) for task in unfused if (g := gradients[task.position]) is not None],
+            _with_gradients(unfused, gradients),
+            any(gradients[position] is None for position in positions),
             fresh,
         )
 
@@ -136,45 +115,58 @@ class Plan:
         self, groups: Sequence[Group], state: States, read: Callable[[Group], Reading]
     ) -> Work | None:
         """This step's work, or None if a new plan is needed."""
-        found = self._watch.compare(self._held(groups, state))
-        if found == CHANGED or (found == MOVED and not self._follow_weights()):
+        gradients, found = self._guard.look(groups, state)
+        if found == CHANGED or (found & MOVED and not self._follow_weights()):
             return None
         if not self.groups.refresh(groups, read):
             return None
-        gradients = list(map(self._gradient_of, self.parameters))
-        if self._pick_dormant and not all(map(is_, self._pick_dormant(gradients), repeat(None))):
+        work = Work(gradients, self._fused, [], found & MISSING != 0)
+        return self._with_the_rest(work, state) if found & UNWATCHED else work
+
+    def _with_the_rest(self, work: Work, state: States) -> Work | None:
+        """Check in full, and add, the parameters that have a gradient and no fused task.
+
+        Those that get their first gradient late are arranged anew at each step, until that has cost
+        as much as a new plan. A plan for each arrival would take quadratic time.
+        """
+        gradients = work.gradients
+        ready = [entry for entry in self._outside if gradients[entry.position] is not None]
+        late = [entry.parameter for entry in ready if entry.position not in self._eager]
+        # A card's set-up is never put off, since the next step may be captured in a graph.
+        if len(late) > self._late_allowance or any(parameter.is_cuda for parameter in late):
             return None
-        for fused in self._fused:
-            if not fused.take(gradients, self.parameters):
-                return None
-        work = Work(gradients, self._fused, [])
-        for entry in self._eager:
-            if (gradient := gradients[entry.position]) is None:
-                continue
+        for entry in ready:
             self._check(entry, state)
-            if not self._has_state(entry, state):
-                return None
-            task = self._task(entry, state, gradient)
-            if self._fuses(task, gradient):
-                return None
-            work.eager.append((task, gradient))
-        return work
+        sets, unfused, fresh = self._arrange(ready, state, gradients)
+        self._late_allowance -= max(len(late), sum(map(len, sets)))
+        fused = list(work.fused)
+        for tasks in sets:
+            addresses = np.array([g.data_ptr() for _, g in _with_gradients(tasks, gradients)])
+            fused.append(FusedSet(tasks, addresses, self.groups))
+        return work._replace(fused=fused, eager=_with_gradients(unfused, gradients), fresh=fresh)
+
+    def _arrange(
+        self, ready: Sequence[Entry], state: States, gradients: Gradients
+    ) -> tuple[list[list[Task]], list[Task], list[Tensor]]:
+        """The tasks of each fused call, the eager tasks, and the parameters that had no state."""
+        fresh = [entry.parameter for entry in ready if entry.parameter not in state]
+        tasks = [self._task(entry, state, gradients[entry.position]) for entry in ready]
+        # Tensors that share memory are stepped one after another, as torch does.
+        shared = layout.overlapping([task.vectors.values() for task in tasks])
+        self._in_order |= {tasks[index].position for index in shared}
+        sets: dict[Hashable, list[Task]] = defaultdict(list)
+        unfused: list[Task] = []
+        for task in tasks:
+            fuses = self._fuses(task, gradients[task.position])
+            (sets[set_key(task)] if fuses else unfused).append(task)
+        self._eager |= {task.position for task in unfused}
+        return list(sets.values()), unfused, fresh
 
     def _follow_weights(self) -> bool:
         """Some programs assign `p.data` at every step, and a new plan costs ten steps or more."""
-        is_simple = len(self._fused) == 1 and not self._eager
-        return is_simple and self._fused[0].follow_weights(self.parameters)
-
-    def _held(self, groups: Sequence[Group], state: States) -> list[Any]:
-        """The members, and then every value in the state."""
-        held = _members(groups, state)
-        try:
-            held += chain.from_iterable(map(dict.values, state.values()))
-        except TypeError:  # the user keeps something of their own there
-            held += (x for own in state.values() if isinstance(own, dict) for x in own.values())
-        if self._sharded:
-            held += map(shards.local, tuple(held))
-        return held
+        if self._eager or len(self._fused) != 1 or self._fused[0].card:
+            return False
+        return self._guard.follow_weights(self._fused[0].step.move_first_vectors)
 
     def _check(self, entry: Entry, state: States) -> None:
         check_entry(entry, takes_sparse=self._takes_sparse)
@@ -218,3 +210,7 @@ class Plan:
     def _fuses(self, task: Task, gradient: Tensor | None) -> bool:
         tracked = self._methods[task.group].tracked
         return not tracked and task.position not in self._in_order and can_fuse(task, gradient)
+
+
+def _with_gradients(tasks: Sequence[Task], gradients: Gradients) -> list[tuple[Task, Tensor]]:
+    return [(task, g) for task in tasks if (g := gradients[task.position]) is not None]

@@ -17,7 +17,7 @@ def run(plan: Plan, work: Work, scale: float | Tensor | None) -> Results:
     for fused in work.fused:
         # Autograd must learn of a write through an address, to refuse a backward on stale weights.
         written = fused.pick(plan.parameters)
-        if fused.missing:
+        if work.lacks_gradients:
             written = [parameter for parameter in written if parameter.grad is not None]
         torch._C._increment_version(written)
         if fused.card is None and any(plan.groups.tensors):

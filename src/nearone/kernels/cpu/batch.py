@@ -56,7 +56,7 @@ class CpuBatch:
             "reductions": np.array([driver.REDUCTION_CODES[r] for r in totals.values()], np.int64),
         }
         fields = {name: array.ctypes.data for name, array in self._arrays.items()}
-        fields |= {"row_count": len(tasks), "width": len(idle), **driver.thread_functions()}
+        fields |= {"row_count": len(tasks), "width": len(idle), "worker": driver.worker()}
         self._job = np.zeros(1, driver.JOB)
         for name, value in fields.items():
             self._job[name] = value

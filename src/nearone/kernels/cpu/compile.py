@@ -23,7 +23,8 @@ from nearone.schedules import Schedule
 
 _FLUSH_SUBNORMALS = 0x8040  # the FTZ and DAZ bits of x86's MXCSR register
 _CACHE_LINE = 64
-_PREFETCH_BYTES = 1024  # the hardware's own prefetching stops at each page's end
+# The hardware's own prefetching stops at each page's end. Further ahead was measured to be slower.
+_PREFETCH_BYTES = 384
 
 
 def _native(emit: Callable[..., None]) -> Any:

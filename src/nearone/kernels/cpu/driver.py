@@ -9,7 +9,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from nearone.kernels.cpu.native import at, call, compiled, on_stack, torch_function
+from nearone.kernels.cpu.native import at, call, compiled, external, on_stack
 from nearone.kernels.program import COEFFICIENT_COUNT
 
 CHUNK = 8192
@@ -36,13 +36,15 @@ ROW = np.dtype(
 )
 JOB = np.dtype(
     _int64_fields("rows", "row_count", "gradients", "results", "idle_row", "width")
-    + _int64_fields("chunk_totals", "reductions", "parallel_for", "worker")
+    + _int64_fields("chunk_totals", "reductions", "worker")
     + _int64_fields("counters_before", "counters_after", "small_total")
 )
 # Arrays inside a record are reached by address, which compiles faster.
 _COUNTERS_OFFSET, _VECTORS_OFFSET = (dict(ROW.fields or {})[x][1] for x in ("counters", "gradient"))
 _ROW_BYTES = ROW.itemsize
 _ROW_TYPE, _JOB_TYPE = numba.from_dtype(ROW), numba.from_dtype(JOB)
+# The work goes on PyTorch's own threads, which a second pool would fight.
+_parallel_for = external("torch_parallel_for", 5, numba.int32)
 
 
 def _work(begin: int, end: int, job_address: int) -> None:
@@ -103,7 +105,7 @@ def _launch(job_address: int) -> None:
                 at(counters[counter], numba.float64)[0] = after[counter]
             previous, previous_settings = coefficients, row.settings
     grain = _SHARES * _LEAST_FOR_THREADS // (elements + 1) + 1
-    call(job.parallel_for, (0, _SHARES, grain, job.worker, job_address))
+    _parallel_for(0, _SHARES, grain, job.worker, job_address)
 
 
 def _add_up(job_address: int) -> None:
@@ -136,6 +138,6 @@ def entry_points(*, with_totals: bool) -> list[Callable[[int], None]]:
     return [compiled(stage).ctypes for stage in ([_launch, _add_up] if with_totals else [_launch])]
 
 
-def thread_functions() -> dict[str, int]:
-    """The `JOB` fields that put the work on PyTorch's threads, which a second pool would fight."""
-    return {"parallel_for": torch_function("torch_parallel_for"), "worker": compiled(_work).address}
+def worker() -> int:
+    """The address for the `JOB` field of that name."""
+    return int(compiled(_work).address)

@@ -11,7 +11,7 @@ import torch
 from llvmlite import ir
 from numba.core import cgutils
 
-from nearone.kernels.cpu.native import INT32
+from nearone.kernels.cpu.native import INT32, emit_prefetch
 from nearone.kernels.trace import Value
 
 _STORED_AS = {
@@ -80,14 +80,7 @@ class Lanes:
         self.builder.store(x, self._pointer(address, dtype, index), align=1)
 
     def prefetch(self, address: Any, dtype: torch.dtype, index: Any) -> None:
-        """Ask for a cache line. This never faults, so it may look past the end."""
-        signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT32, INT32, INT32])
-        function = cgutils.get_or_insert_function(
-            self.builder.module, signature, "llvm.prefetch.p0"
-        )
-        place = self.builder.bitcast(self._pointer(address, dtype, index), cgutils.voidptr_t)
-        to_read, all_cache_levels, as_data = INT32(0), INT32(3), INT32(1)
-        self.builder.call(function, [place, to_read, all_cache_levels, as_data])
+        emit_prefetch(self.builder, self._pointer(address, dtype, index))
 
     def _to_bits(self, x: Any) -> Any:
         return self.builder.bitcast(self.convert(x, self.dtype, torch.float32), self.ints)

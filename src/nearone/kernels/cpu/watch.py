@@ -1,155 +1,173 @@
-"""Notice, in native code, any change to a list of objects and to where its tensors' data lie.
+"""Notice, in native code, any change to some containers and to where their tensors' data lie.
 
 From Python, reading one tensor's address, dtype, sizes and strides takes as long as stepping a
 thousand weights.
 """
 
-import ctypes
-from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 import numba
 import numpy as np
-import torch
 from torch import Tensor
 
-from nearone.kernels.cpu.native import address_of, at, call, compiled, on_stack, torch_function
+from nearone.kernels.cpu import tensors
+from nearone.kernels.cpu.native import at, builtin, external, on_stack, prefetch
+from nearone.kernels.cpu.native import int64_record as record
 
-CHANGED, SAME, MOVED = range(3)
+CHANGED = -1
+MOVED, MISSING, UNWATCHED = 1, 2, 4
+"""A look finds CHANGED, or the sum of those of these that apply. See `Watch`."""
 
-# A Python tensor holds its at::Tensor straight after the object header, which ends with the type.
-_PAYLOAD = object.__basicsize__
-_TYPE = _PAYLOAD - 8
-_GETTERS = ("data_ptr", "dtype", "dim", "sizes", "strides", "storage_size", "storage_offset")
-_FIELDS = ("count", "table", "answer", "movable", "none", "get_item", *_GETTERS)
-_JOB = np.dtype([(name, np.int64) for name in _FIELDS])
-_ANSWER = _FIELDS.index("answer")
-_JOB_TYPE = numba.from_dtype(_JOB)
+_ROW = record("place", "type", "keys", "dtype", "dim", "device", "item_size", "bytes", "body")
+"""What a tensor was like. The size and the stride of each dimension follow."""
+_JOB = record(
+    *("item_count", "items", "identities", "passing_count", "tensor_count", "rows"),
+    *("addresses", "settled", "keys_offset", "none", "list"),
+)
+_ROW_BYTES, _ROW_TYPE, _JOB_TYPE = _ROW.itemsize, numba.from_dtype(_ROW), numba.from_dtype(_JOB)
+_TYPE, _PAYLOAD = tensors.TYPE_OFFSET, tensors.PAYLOAD_OFFSET
+
+_list_size, _list_item = external("PyList_Size", 1), external("PyList_GetItem", 2)
+_dict_next = external("PyDict_Next", 4, numba.int32)
+_to_int, _from_int = external("PyLong_AsLongLong", 1), external("PyLong_FromLongLong", 1)
+_data_ptr, _dtype, _dim, _sizes, _strides, _device, _storage_size, _storage_offset = (
+    external(f"aoti_torch_get_{name}", 2, numba.int32)
+    for name in (
+        *("data_ptr", "dtype", "dim", "sizes", "strides"),
+        *("device_index", "storage_size", "storage_offset"),
+    )
+)
 
 
-def _compare(items: int, job_address: int) -> None:
-    """Go through the rows that `_row` wrote, and leave at the first difference."""
-    job = at(job_address, _JOB_TYPE)
-    job.answer, answer, place = CHANGED, SAME, job.table
-    for _ in range(job.count):
-        row = at(place, numba.int64)
-        item = call(job.get_item, (items, row[0]))
-        if item != row[1]:
-            return
-        place += 24
-        if row[2] == 0:
+def items_of(roots: list[Any]) -> Iterator[Any]:
+    """The objects that a look goes through. `roots` has some lists, and then a dict."""
+    *lists, mapping = roots
+    for members in lists:
+        yield from members
+        yield None
+    for key, value in dict.items(mapping):
+        yield key
+        yield from dict.values(value) if isinstance(value, dict) else ()
+
+
+def _look(boxed_job: int, roots: int) -> int:
+    job = at(_to_int(boxed_job), _JOB_TYPE)
+    items, count, last = at(job.items, numba.int64), 0, _list_size(roots) - 1
+
+    # `items_of`, as addresses. Reference counts are left alone, so no object is touched yet.
+    for root in range(last):
+        members = _list_item(roots, root)
+        if at(members + _TYPE, numba.int64)[0] != job.list:
+            return _from_int(CHANGED)
+        size = _list_size(members)
+        if count + size >= job.item_count:
+            return _from_int(CHANGED)
+        for index in range(size):
+            items[count + index] = _list_item(members, index)
+        items[count + size] = job.none
+        count += size + 1
+    out = on_stack((0, 0, 0, 0, 0, 0, 0, 0, 0, 0))
+    found, mapping = at(out, numba.int64), _list_item(roots, last)
+    while count < job.item_count and _dict_next(mapping, out, out + 8, out + 16):
+        items[count], found[3], more = found[1], 0, 1
+        while more:
+            count += 1
+            if count > job.item_count:
+                return _from_int(CHANGED)
+            more = _dict_next(found[2], out + 24, 0, job.items + 8 * count)
+    differs, unwatched = count != job.item_count, -job.passing_count
+    first_length = _list_size(_list_item(roots, 0))
+    for place in range(count):
+        identity = at(job.identities, numba.int64)[place]
+        differs |= (identity != 0) & (identity != items[place])
+        unwatched += (place < first_length) & (items[place] != job.none)
+        prefetch(items[place])
+    if differs:
+        return _from_int(CHANGED)
+
+    answer, next_row, addresses = 0, job.rows, at(job.addresses, numba.int64)
+    for index in range(job.tensor_count):
+        row, steps = at(next_row, _ROW_TYPE), at(next_row + _ROW_BYTES, numba.int64)
+        next_row += _ROW_BYTES + 16 * row.dim
+        item, is_passing = items[row.place], index < job.passing_count
+        if (item == job.none) & is_passing:
+            addresses[index], answer, unwatched = 0, answer | MISSING, unwatched + 1
             continue
-        if at(item + _TYPE, numba.int64)[0] != row[2]:
-            return
-        tensor, out = item + _PAYLOAD, on_stack((0, 0, 0, 0, 0))
-        found = at(out, numba.int64)
-        call(job.data_ptr, (tensor, out))
-        call(job.dtype, (tensor, out + 8))
-        call(job.dim, (tensor, out + 16))
-        if found[0] != row[3] and row[0] < job.movable:
-            row[3], answer = found[0], MOVED
-        if (found[0] ^ row[3]) | (found[1] ^ row[4]) | (found[2] ^ row[5]):
-            return
-        place += 24 + 16 * row[5]
-        for axis in range(row[5]):
-            if axis == 0:
-                call(job.sizes, (tensor, out + 24))
-                call(job.strides, (tensor, out + 32))
-            size, stride = at(found[3], numba.int64)[axis], at(found[4], numba.int64)[axis]
-            if (size ^ row[6 + 2 * axis]) | (stride ^ row[7 + 2 * axis]):
-                return
-    job.answer = answer
+        if at(item + _TYPE, numba.int64)[0] != row.type:
+            return _from_int(CHANGED)
+        tensor = item + _PAYLOAD
+        if at(at(tensor, numba.int64)[0] + job.keys_offset, numba.int64)[0] != row.keys:
+            return _from_int(CHANGED)
+        _data_ptr(tensor, job.addresses + 8 * index)
+        _dtype(tensor, out + 32)
+        _dim(tensor, out + 40)
+        if (at(out + 32, numba.int32)[0] != row.dtype) | (found[5] != row.dim):
+            return _from_int(CHANGED)
+        if row.dim:
+            _sizes(tensor, out + 48)
+            _strides(tensor, out + 56)
+        for axis in range(row.dim):
+            size, stride = at(found[6], numba.int64)[axis], at(found[7], numba.int64)[axis]
+            differs |= (size != steps[2 * axis]) | ((stride != steps[2 * axis + 1]) & (size > 1))
+        if is_passing | (addresses[index] != at(job.settled, numba.int64)[index]):
+            answer |= MOVED * (not is_passing)
+            _device(tensor, out + 32)
+            _storage_size(tensor, out + 64)
+            _storage_offset(tensor, out + 72)
+            differs |= at(out + 32, numba.int32)[0] != row.device
+            differs |= found[8] - found[9] * row.item_size < row.bytes
+    return _from_int(CHANGED if differs else answer | UNWATCHED * (unwatched > 0))
 
 
-def _locate(items: int, job_address: int) -> None:
-    """Fill in the table's first `count` entries. After them come item sizes and byte counts."""
-    job = at(job_address, _JOB_TYPE)
-    table, missing, job.answer = at(job.table, numba.int64), 0, -1
-    for index in range(job.count):
-        item, table[index] = call(job.get_item, (items, index)), 0
-        if item == job.none:
-            missing += 1
-            continue
-        out = on_stack((0, 0))
-        call(job.storage_size, (item + _PAYLOAD, out))
-        call(job.storage_offset, (item + _PAYLOAD, out + 8))
-        room = at(out, numba.int64)[0] - at(out, numba.int64)[1] * table[job.count + index]
-        if room < table[2 * job.count + index]:
-            return
-        call(job.data_ptr, (item + _PAYLOAD, job.table + 8 * index))
-    job.answer = missing
-
-
-@cache
-def _dtype_code(dtype: torch.dtype) -> int:
-    name = str(dtype).removeprefix("torch.")
-    return int(ctypes.CFUNCTYPE(ctypes.c_int32)(torch_function(f"aoti_torch_dtype_{name}"))())
-
-
-def _row(index: int, tensor: Tensor) -> list[int]:
-    steps = chain.from_iterable(zip(tensor.shape, tensor.stride(), strict=True))
-    data = tensor.data_ptr(), _dtype_code(tensor.dtype), tensor.dim()
-    return [index, id(tensor), id(type(tensor)), *data, *steps]
-
-
-@cache
-def _c_functions() -> dict[str, int]:
-    """The functions that the native code calls, once it is seen that they take its tensors."""
-    probe = torch.zeros(1, device="cpu")
-    capsule = torch._C._aoti.unsafe_alloc_void_ptr_from_tensor(probe)
-    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    handle = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
-    if ctypes.string_at(handle, 8) != ctypes.string_at(id(probe) + _PAYLOAD, 8):
-        raise RuntimeError(
-            f"This release of nearone cannot read the tensors of torch {torch.__version__}. "
-            "Upgrade nearone, or use an earlier torch."
-        )
-    getters = {name: torch_function(f"aoti_torch_get_{name}") for name in _GETTERS}
-    return {"none": id(None), "get_item": address_of(ctypes.pythonapi.PyList_GetItem), **getters}
-
-
-class _Walk:
-    """A native function, with its table, to call on a list."""
-
-    def __init__(
-        self, function: Callable[..., None], count: int, table: Iterable[int], movable: int = 0
-    ) -> None:
-        self.table = np.fromiter(table, np.int64)
-        fields = {"count": count, "table": self.table.ctypes.data, "answer": 0, "movable": movable}
-        fields |= _c_functions()
-        self._job = (ctypes.c_int64 * len(_FIELDS))(*map(fields.__getitem__, _FIELDS))
-        holding_the_gil = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_void_p)
-        self._function = holding_the_gil(compiled(function).address)
-
-    def __call__(self, items: list[Any]) -> int:
-        self._function(items, self._job)
-        return self._job[_ANSWER]
+def _row(place: int, model: Tensor) -> tuple[int, ...]:
+    kind = id(type(model)), tensors.dispatch_keys(model), tensors.dtype_code(model.dtype)
+    extent = model.dim(), model.get_device(), model.itemsize, model.nbytes, model._cdata
+    steps = chain.from_iterable(zip(model.shape, model.stride(), strict=True))
+    return (place, *kind, *extent, *steps)
 
 
 class Watch:
-    """Remembers some items of a list, without keeping its tensors alive."""
+    """Remembers what the `items_of` some roots were like, without keeping their tensors alive."""
 
-    def __init__(self, items: list[Any], member_count: int, tensors: Iterable[int]) -> None:
-        """The first items are watched for identity, and those at `tensors` for layout too."""
-        self._members = items[:member_count]  # kept, so that no other object takes their id
-        rows = [[index, id(member), 0] for index, member in enumerate(self._members)]
-        rows += [_row(index, items[index]) for index in tensors]
-        self._length = len(items)
-        self._compare = _Walk(_compare, len(rows), chain.from_iterable(rows), member_count)
+    look: Callable[[list[Any]], int]
+    """Compare the roots with what is remembered, and fill in `addresses`. The dict may have gained
+    entries at its end."""
 
-    def compare(self, items: list[Any]) -> int:
-        """MOVED if all that differs from the last call is where some members' data lie."""
-        return self._compare(items) if len(items) == self._length else CHANGED
+    def __init__(
+        self,
+        items: Sequence[Any],
+        members: Mapping[int, Any],
+        passing: Sequence[tuple[int, Tensor]],
+        lasting: Sequence[int],
+    ) -> None:
+        """All of these name places among the items. The tensors must be dense.
 
-
-class Locator:
-    """Finds the addresses of tensors that are known to be dense, and typed and sized like these."""
-
-    def __init__(self, models: Sequence[Tensor]) -> None:
-        sizes = [0] * len(models), [t.itemsize for t in models], [t.nbytes for t in models]
-        self.locate = _Walk(_locate, len(models), chain(*sizes))
-        """Takes a list of tensors and None. Gives how many are None, or -1 if one lacks memory."""
-        self.addresses = self.locate.table[: len(models)]
-        """What `locate` found, with 0 for None."""
+        Args:
+            members: the very objects that must be there.
+            passing: where in the first list any tensor like this one may be, or None, which is
+                reported as MISSING. Anything but None elsewhere in that list is UNWATCHED.
+            lasting: the tensors whose data are reported as MOVED if they do not stay in place.
+        """
+        self._members = members  # kept, so that no other object takes their id
+        identities = np.zeros(len(items), np.int64)
+        identities[list(members)] = list(map(id, members.values()))
+        models = [*passing, *((place, items[place]) for place in lasting)]
+        self.addresses = np.array([model.data_ptr() for _, model in models], np.int64)
+        """Of the passing tensors' data, with 0 for None, and then of the lasting ones'."""
+        self.settled = self.addresses.copy()
+        """Where the lasting tensors are expected. It is for the caller to follow a move."""
+        self._arrays = {
+            "items": np.zeros(len(items) + 1, np.int64),  # one spare, to find that there are more
+            "identities": identities,
+            "rows": np.fromiter(chain.from_iterable(_row(*model) for model in models), np.int64),
+            "addresses": self.addresses,
+            "settled": self.settled,
+        }
+        fields = {name: array.ctypes.data for name, array in self._arrays.items()}
+        fields |= {"item_count": len(items), "passing_count": len(passing)}
+        fields |= {"tensor_count": len(models), "keys_offset": tensors.keys_offset()}
+        fields |= {"none": id(None), "list": id(list)}
+        self._job = np.array(tuple(fields[name] for name in _JOB.names or ()), _JOB)
+        self.look = builtin(_look, self._job.ctypes.data)

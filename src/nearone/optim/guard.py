@@ -1,0 +1,83 @@
+"""Make sure, at each step, that the addresses which the fused kernels hold are still right."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter, itemgetter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nearone.kernels.cpu.watch import Watch, items_of
+from nearone.kernels.program import Task
+from nearone.optim import shards
+from nearone.optim.groups import Group
+from nearone.optim.programs import WEIGHTS
+from nearone.optim.state import State
+
+Gradients = list[Tensor | None]
+States = defaultdict[Tensor, State]
+
+_GRADIENT, _PARAMETERS = attrgetter("grad"), itemgetter("params")
+
+
+class Guard:
+    """Watches which parameters there are, and the fused tasks' weights, state and gradients."""
+
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        state: States,
+        parameters: list[Tensor],
+        gradients: Gradients,
+        fused: Sequence[Task],
+    ) -> None:
+        self._parameters, self._count = parameters, len(fused)
+        self._is_direct = (
+            isinstance(state, dict)
+            and all(type(group["params"]) is list for group in groups)
+            and not any(map(shards.is_distributed, parameters))
+        )
+        items = list(items_of(self._roots(groups, state, gradients)))
+        places = {id(item): place for place, item in enumerate(items)}
+
+        known = {*map(id, parameters), *map(id, state)}
+        members = {p: x for p, x in enumerate(items) if p >= len(gradients) and id(x) in known}
+        weights = [task.vectors[WEIGHTS] for task in fused]
+        # The weights stand in for a missing gradient, so that its return needs no new plan.
+        passing = [
+            (task.position, own.detach() if (g := gradients[task.position]) is None else g)
+            for task, own in zip(fused, weights, strict=True)
+        ]
+        others = (x for task in fused for x in (*task.vectors.values(), *task.counters.values()))
+        lasting = [places[id(x)] for x in weights]
+        lasting += sorted({places[id(x)] for x in others if id(x) in places}.difference(lasting))
+        self._watch = Watch(items, members, passing, lasting)
+        self.gradient_addresses = self._watch.addresses[: len(fused)]
+        """For each fused task at the last look, with 0 for no gradient."""
+        self.gradient_addresses[[gradients[task.position] is None for task in fused]] = 0
+
+    def look(self, groups: Sequence[Group], state: States) -> tuple[Gradients, int]:
+        """The parameters' gradients, and what the `Watch` finds."""
+        gradient_of = _GRADIENT if self._is_direct else shards.local_gradient
+        gradients = list(map(gradient_of, self._parameters))
+        return gradients, self._watch.look(self._roots(groups, state, gradients))
+
+    def follow_weights(self, move: Callable[[NDArray[np.int64]], bool]) -> bool:
+        """Pass the weights' new addresses to `move`. False if more has moved, or if it refuses."""
+        watch, end = self._watch, 2 * self._count
+        if (watch.addresses[end:] != watch.settled[end:]).any():
+            return False
+        if not move(watch.addresses[self._count : end]):
+            return False
+        watch.settled[:] = watch.addresses
+        return True
+
+    def _roots(self, groups: Sequence[Group], state: States, gradients: Gradients) -> list[Any]:
+        """The gradients come first, so that a position is a place among the items."""
+        if self._is_direct:
+            return [gradients, *map(_PARAMETERS, groups), state]
+        kept = [x for own in state.values() if isinstance(own, Mapping) for x in own.values()]
+        parts = list(map(shards.local, self._parameters + kept))
+        return [gradients, *map(list, map(_PARAMETERS, groups)), list(state), parts, {}]
