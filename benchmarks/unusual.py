@@ -72,6 +72,34 @@ def replaced_data(build):
     return step
 
 
+def transposed_gradients(width):
+    def make(build):
+        params = parameters([(width, width)] * 4)
+        for p in params:
+            p.grad = p.grad.T
+        return build(params).step
+
+    return make
+
+
+def sparse_embedding(build):
+    embedding = torch.nn.Embedding(200_000, 64, sparse=True)
+    embedding(torch.randint(200_000, (512,))).sum().backward()
+    return build([embedding.weight, *parameters(mlp(64, 32, 1))]).step
+
+
+def five_steps(build):
+    """Meta-learning makes an optimizer for each task."""
+    params = parameters(SMALL)
+
+    def adapt():
+        optimizer = build(params)
+        for _ in range(5):
+            optimizer.step()
+
+    return adapt
+
+
 def scheduled(schedule):
     def make(build):
         optimizer = build(parameters(mlp(32, 64, 4)))
@@ -95,14 +123,22 @@ CASES = {
     "amsgrad": plain(SMALL, amsgrad=True),
     "One table of 400M weights": plain([(400_000, 1000)]),
 }
+# torch's fused step gives wrong results for the transposed gradients, and refuses the sparse ones.
+CHECKED_IN_PYTHON = {
+    "4 transposed gradients, 32 by 32": (transposed_gradients(32), "AdamW"),
+    "4 transposed gradients, 1024 by 1024": (transposed_gradients(1024), "AdamW"),
+    "512 rows of a sparse embedding, SGD": (sparse_embedding, "SGD"),
+    "512 rows of a sparse embedding, Adagrad": (sparse_embedding, "Adagrad"),
+    "A new optimizer for 5 steps": (five_steps, "AdamW"),
+}
 
 
-def lead(name, make):
-    times = interleaved({"ours": make(nearone.AdamW), "fused": make(fused_adamw)}, 1.5, 5)
+def lead(name, make, ours=nearone.AdamW, theirs=fused_adamw):
+    times = interleaved({"ours": make(ours), "torch": make(theirs)}, 1.5, 5)
     return {
         "Case": name,
         "nearone": duration(times["ours"]),
-        "fused": times["fused"] / times["ours"],
+        "torch": times["torch"] / times["ours"],
     }
 
 
@@ -138,6 +174,12 @@ def main():
     rows.append(lead("One thread", plain(SMALL)))
     torch.set_num_threads(threads)
     table("The time of torch's fused AdamW over ours", rows)
-    target("worst", min(row["fused"] for row in rows), at_least=0.97)
+    target("worst", min(row["torch"] for row in rows), at_least=0.97)
+    rows = [
+        lead(name, make, getattr(nearone, cls), getattr(torch.optim, cls))
+        for name, (make, cls) in CHECKED_IN_PYTHON.items()
+    ]
+    table("Where tensors are checked in Python: the time of torch's default over ours", rows)
+    target("worst", min(row["torch"] for row in rows), at_least=0.97)
     sets = {"5000 tiny tensors": TINY_TENSORS, "ResNet-18": SHAPE_SETS["ResNet-18"]}
     table("Around the step", [around_the_step(name, shapes) for name, shapes in sets.items()])

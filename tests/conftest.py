@@ -6,6 +6,7 @@ import torch
 from support.variants import VARIANTS
 
 from nearone.kernels import eager
+from nearone.kernels.cpu import staged
 from nearone.optim import fused, plan
 
 # Triton reads this when it is imported, so a process either interprets or compiles.
@@ -28,6 +29,7 @@ def backend(request, monkeypatch):
     """The last is the GPU back end, run on CPU tensors by Triton's interpreter."""
     if request.param == "eager":
         monkeypatch.setattr(plan, "can_fuse", lambda *_: False)
+        monkeypatch.setattr(staged, "takes", lambda _: False)
     if request.param == "triton":
         pytest.importorskip("triton")
         if os.environ["TRITON_INTERPRET"] != "1":

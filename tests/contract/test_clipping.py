@@ -64,6 +64,7 @@ def test_limit_can_change_mid_run_but_groups_must_agree(variant):
         for group in optimizer.param_groups:
             group["max_grad_norm"] = limit
         train(optimizer, [step])
+        assert (optimizer.grad_norm is None) == (limit is None)
         set_gradients(others, step)
         torch.nn.utils.clip_grad_norm_(others, limit or math.inf)
         clipped_outside.step()

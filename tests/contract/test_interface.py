@@ -69,9 +69,19 @@ def test_hooks_and_the_profiler_see_the_step(variant):
     assert calls == ["pre", "post", "global"]
     with torch.autograd.profiler.profile() as profile:
         optimizer.step()
-    assert f"Optimizer.step#{variant.cls.__name__}.step" in {
-        e.name for e in profile.function_events
-    }
+        optimizer.zero_grad()
+    seen = {event.name for event in profile.function_events}
+    assert {f"Optimizer.{x}#{variant.cls.__name__}.{x}" for x in ("step", "zero_grad")} <= seen
+
+
+def test_zero_grad_drops_or_zeroes_the_gradients_of_every_group(variant):
+    params = parameters()
+    optimizer = variant.build([{"params": params[:1]}, {"params": params[1:]}])
+    train(optimizer, range(1))
+    optimizer.zero_grad(set_to_none=False)
+    assert not any(p.grad.any() for p in params)
+    optimizer.zero_grad()
+    assert all(p.grad is None for p in params)
 
 
 def test_checkpoint_hooks_see_the_whole_state(variant):

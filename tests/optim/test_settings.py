@@ -150,3 +150,13 @@ def test_unused_lazy_layer_and_users_own_entries_in_the_state(tmp_path):
         monitor.load_state_dict(monitor.state_dict())
     optimizer.load_state_dict(optimizer.state_dict())
     assert (optimizer.state["epoch"], optimizer.state[params[0]]["step"]) == (0, 2)
+
+
+def test_adagrad_goes_on_in_shared_memory():
+    shared, private = (nearone.Adagrad(parameters()) for _ in range(2))
+    train(shared, range(2))
+    shared.share_memory()
+    train(shared, range(2, 4))
+    train(private, range(4))
+    assert all(state["sum"].is_shared() for state in shared.state.values())
+    assert_same(snapshot(shared), snapshot(private))

@@ -1,4 +1,4 @@
-"""The back end of plain torch operations, for whatever the fused ones cannot take."""
+"""The back end for whatever the fused ones cannot take: tensor by tensor, in torch operations."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from nearone.kernels.cpu import staged
 from nearone.kernels.layout import is_plain
 from nearone.kernels.program import (
     GRADIENT,
+    Floats,
     Program,
     Site,
     Task,
@@ -77,9 +78,7 @@ class TorchNamespace:
 XP = TorchNamespace()
 
 
-def run(
-    task: Task, gradient: Tensor, settings: Settings, *, tracked: bool = False
-) -> NDArray[np.float64]:
+def run(task: Task, gradient: Tensor, settings: Settings, *, tracked: bool = False) -> Floats:
     """Do one task and return its one row of results. Autograd follows a `tracked` step."""
     program = task.program
     counters = {name: _host_value(counter) for name, counter in task.counters.items()}
@@ -126,6 +125,9 @@ def _apply(
     gradient, dtype = vectors[GRADIENT], working_dtype(program.dtypes)
     if gradient.numel() == 0:
         return []
+    if not torch.is_grad_enabled() and staged.takes(vectors.values()):
+        chunks = staged.apply(program, vectors, k, position, start)
+        return [TORCH_REDUCE[r](x) for r, x in zip(program.totals.values(), chunks, strict=True)]
     # Autograd keeps the values it was given, so it gets copies that the stores leave alone.
     loaded = {n: v.to(dtype, copy=torch.is_grad_enabled()) for n, v in vectors.items()}
     element = None
@@ -156,7 +158,7 @@ def _apply_sparse(task: Task, gradient: Tensor, k: Coefficients) -> list[Tensor]
     return totals
 
 
-def _results(program: Program, k: Coefficients, parts: list[list[Tensor]]) -> NDArray[np.float64]:
+def _results(program: Program, k: Coefficients, parts: list[list[Tensor]]) -> Floats:
     row = idle_row(program.totals)
     if program.totals:
         row[: len(k)] = map(float, k)

@@ -1,15 +1,17 @@
-"""Which tensors a fused kernel may reach through raw addresses."""
+"""How tensors lie in memory, and which a fused kernel may reach through raw addresses."""
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nearone.kernels.program import KERNEL_DTYPES
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_PAGE, _STAGGER_BYTES = 4096, 384
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -93,3 +95,22 @@ def overlapping(owners: Sequence[Iterable[Tensor]]) -> set[int]:
         if end > reach:
             reach, reaching_owner = end, owner
     return found
+
+
+def dense_strides(tensor: Tensor) -> tuple[int, ...]:
+    return torch.empty_like(tensor, device="meta").stride()
+
+
+def staggered_zeros_like(model: Tensor, dtype: torch.dtype, stagger: int) -> Tensor:
+    """Zeros that start at a place in a page of memory that `stagger` chooses.
+
+    Large tensors otherwise all start at the same place. A dozen of them, read in step, would
+    compete for one set of the CPU's cache.
+    """
+    if not (is_plain(model) and model.is_cpu) or model.numel() < _PAGE:
+        return torch.zeros_like(model, dtype=dtype)
+    size = model.numel() * dtype.itemsize
+    memory = np.empty(size + _PAGE, np.uint8)  # unlike torch's, in huge pages if there are any
+    start = (stagger * _STAGGER_BYTES - memory.ctypes.data) % _PAGE
+    flat = torch.from_numpy(memory[start : start + size]).view(dtype).zero_()
+    return flat.as_strided(model.shape, dense_strides(model))

@@ -22,10 +22,7 @@ _COLD = ("origin", "first_w", "head_gradient_sum", "head_momentum_sum")
 """Vectors of the full level that no step touches."""
 _POSITIONS = ("anchor", "lowest", "highest", "origin")
 """Vectors that hold values of the weights. The others are sums, which start at 0."""
-_PAGE = 4096
-_PAGE_OFFSETS = {
-    name: 384 * place for place, name in enumerate(Statistics(True, True).vectors, start=1)
-}
+_STAGGERS = {name: place for place, name in enumerate(Statistics(True, True).vectors, start=1)}
 
 
 def _dtype(name: str, parameter: Tensor) -> torch.dtype:
@@ -35,23 +32,9 @@ def _dtype(name: str, parameter: Tensor) -> torch.dtype:
 
 def _like(name: str, parameter: Tensor) -> Tensor:
     dtype = _dtype(name, parameter)
-    if (
-        not (layout.is_plain(parameter) and parameter.is_cpu and name in _PAGE_OFFSETS)
-        or parameter.numel() < _PAGE
-    ):
-        return torch.zeros_like(parameter, dtype=dtype)
-    # Large tensors all start at the same place in a page. A dozen of them, read in step, would
-    # compete for one set of the CPU's cache.
-    # NumPy's memory, unlike torch's, comes in huge pages where the system has them.
-    size = parameter.numel() * dtype.itemsize
-    memory = np.empty(size + _PAGE, np.uint8)
-    start = (_PAGE_OFFSETS[name] - memory.ctypes.data) % _PAGE
-    flat = torch.from_numpy(memory[start : start + size]).view(dtype).zero_()
-    return flat.as_strided(parameter.shape, _dense_strides(parameter))
-
-
-def _dense_strides(parameter: Tensor) -> tuple[int, ...]:
-    return torch.empty_like(parameter, device="meta").stride()
+    if name in _STAGGERS:
+        return layout.staggered_zeros_like(parameter, dtype, _STAGGERS[name])
+    return torch.zeros_like(parameter, dtype=dtype)
 
 
 class Tracks:
@@ -203,4 +186,4 @@ class Tracks:
 
 def _fits(anchor: Tensor, parameter: Tensor) -> bool:
     same = (anchor.dtype, anchor.device) == (parameter.dtype, parameter.device)
-    return same and local(anchor).stride() == _dense_strides(local(parameter))
+    return same and local(anchor).stride() == layout.dense_strides(local(parameter))

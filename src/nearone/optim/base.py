@@ -120,6 +120,17 @@ class Optimizer(torch.optim.Optimizer):
         norm = self._clipper.norm
         return None if norm is None else torch.as_tensor(norm, dtype=torch.float64)
 
+    @untraced
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As in torch, less its marker for an idle profiler, which costs a small model's step."""
+        if not set_to_none or torch.autograd.profiler._is_profiler_enabled:
+            super().zero_grad(set_to_none)
+            return
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    parameter.grad = None
+
     @overload
     def step(self, closure: None = None) -> None: ...
     @overload
@@ -141,6 +152,7 @@ class Optimizer(torch.optim.Optimizer):
             return
         plan, work = self._checked_work()
         if plan.groups.max_grad_norm is None:
+            self._clipper.norm = None
             self._run(plan, work, None)
             return
         scale = self._clipper.scale(plan, work, plan.groups.max_grad_norm)

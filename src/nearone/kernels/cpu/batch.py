@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from nearone.kernels.cpu import driver
 from nearone.kernels.cpu.compile import compile_loop, compile_schedule
-from nearone.kernels.program import Task, idle_row
+from nearone.kernels.program import Floats, Task, idle_row
 
 
 class CpuBatch:
@@ -21,7 +21,7 @@ class CpuBatch:
         tasks: Sequence[Task],
         sizes: Sequence[int],
         gradients: NDArray[np.int64],
-        settings: NDArray[np.float64],
+        settings: Floats,
     ) -> None:
         totals = tasks[0].program.totals
         chunks = -(-np.array(sizes) // driver.CHUNK)
@@ -76,7 +76,7 @@ class CpuBatch:
         order = starts.argsort()
         return bool((np.diff(starts[order]) >= lengths[order][:-1]).all())
 
-    def run(self) -> NDArray[np.float64]:
+    def run(self) -> Floats:
         """Do each task whose entry in `gradients` is not 0. The next run overwrites the results."""
         for stage in self._stages:
             stage(self._job_address)

@@ -20,7 +20,7 @@ CHANGED = -1
 MOVED, MISSING, UNWATCHED = 1, 2, 4
 """A look finds CHANGED, or the sum of those of these that apply. See `Watch`."""
 
-_ROW = record("place", "type", "keys", "dtype", "dim", "device", "item_size", "bytes", "body")
+_ROW = record("place", "type", "keys", "dtype", "dim", "device", "item_size", "bytes")
 """What a tensor was like. The size and the stride of each dimension follow."""
 _JOB = record(
     *("item_count", "items", "identities", "passing_count", "tensor_count", "rows"),
@@ -123,7 +123,7 @@ def _look(boxed_job: int, roots: int) -> int:
 
 def _row(place: int, model: Tensor) -> tuple[int, ...]:
     kind = id(type(model)), tensors.dispatch_keys(model), tensors.dtype_code(model.dtype)
-    extent = model.dim(), model.get_device(), model.itemsize, model.nbytes, model._cdata
+    extent = model.dim(), model.get_device(), model.itemsize, model.nbytes
     steps = chain.from_iterable(zip(model.shape, model.stride(), strict=True))
     return (place, *kind, *extent, *steps)
 
