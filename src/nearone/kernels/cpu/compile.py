@@ -16,13 +16,12 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from nearone.kernels.cpu.lanes import Lanes
-from nearone.kernels.cpu.native import INT32, INT64, compiled
+from nearone.kernels.cpu.native import CACHE_LINE, INT32, INT64, compiled
 from nearone.kernels.program import EMPTY_TOTAL, Program, working_dtype
 from nearone.kernels.trace import replay, trace_program, trace_schedule
 from nearone.schedules import Schedule
 
 _FLUSH_SUBNORMALS = 0x8040  # the FTZ and DAZ bits of x86's MXCSR register
-_CACHE_LINE = 64
 # The hardware's own prefetching stops at each page's end. Further ahead was measured to be slower.
 _PREFETCH_BYTES = 384
 
@@ -105,7 +104,7 @@ def compile_loop(program: Program) -> Any:
                     "element": lambda _: lanes.positions(index),
                 }
                 for address, dtype in zip(addresses, dtypes, strict=True):
-                    for line in range(0, lanes.count * dtype.itemsize, _CACHE_LINE):
+                    for line in range(0, lanes.count * dtype.itemsize, CACHE_LINE):
                         if lanes.count > 1:
                             ahead = INT64((_PREFETCH_BYTES + line) // dtype.itemsize)
                             lanes.prefetch(address, dtype, builder.add(index, ahead))

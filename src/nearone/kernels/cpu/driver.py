@@ -4,12 +4,11 @@ It is compiled once, and finds each tensor's own functions and addresses in a ta
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numba
 import numpy as np
 
-from nearone.kernels.cpu.native import at, call, compiled, external, on_stack
+from nearone.kernels.cpu.native import at, call, compiled, external, int64_record, on_stack
 from nearone.kernels.program import COEFFICIENT_COUNT
 
 CHUNK = 8192
@@ -21,23 +20,18 @@ _LEAST_TO_SPLIT = 4 * CHUNK  # as in torch's own operations
 _SHARES = 4096  # the range that the threads divide
 
 
-def _int64_fields(*names: str) -> list[tuple[str, Any]]:
-    return [(name, np.int64) for name in names]
-
-
 ROW = np.dtype(
     [
-        *_int64_fields("schedule", "settings", "loop", "position", "size", "first_chunk"),
-        *_int64_fields("counter_count", "small_before"),
+        *int64_record("schedule", "settings", "loop", "position", "size", "first_chunk").descr,
+        *int64_record("counter_count", "small_before").descr,
         ("counters", np.int64, MAX_COUNTERS),
         ("gradient", np.int64),
         ("vectors", np.int64, MAX_VECTORS),
     ]
 )
-JOB = np.dtype(
-    _int64_fields("rows", "row_count", "gradients", "results", "idle_row", "width")
-    + _int64_fields("chunk_totals", "reductions", "worker")
-    + _int64_fields("counters_before", "counters_after", "small_total")
+JOB = int64_record(
+    *("rows", "row_count", "gradients", "results", "idle_row", "width", "chunk_totals"),
+    *("reductions", "worker", "counters_before", "counters_after", "small_total"),
 )
 # Arrays inside a record are reached by address, which compiles faster.
 _COUNTERS_OFFSET, _VECTORS_OFFSET = (dict(ROW.fields or {})[x][1] for x in ("counters", "gradient"))

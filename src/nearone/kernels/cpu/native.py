@@ -14,6 +14,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 INT32, INT64 = ir.IntType(32), ir.IntType(64)
+CACHE_LINE = 64
 _METH_O = 8  # a method of one argument
 _TORCH = ctypes.CDLL(torch._C.__file__ if os.name == "posix" else "torch_cpu.dll")
 

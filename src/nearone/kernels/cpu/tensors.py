@@ -11,7 +11,7 @@ from nearone.kernels.cpu.native import symbol
 # A Python tensor holds its at::Tensor straight after the object header, which ends with the type.
 PAYLOAD_OFFSET = object.__basicsize__
 TYPE_OFFSET = PAYLOAD_OFFSET - 8
-_SEARCHED_BYTES = 208  # the most that torch allows a TensorImpl
+BODY_BYTES = 208  # the most that torch allows a TensorImpl
 
 
 def dispatch_keys(tensor: Tensor) -> int:
@@ -34,7 +34,7 @@ def keys_offset() -> int:
     handle = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
     if _word(handle) == _word(id(plain) + PAYLOAD_OFFSET) == plain._cdata:
         probes = plain, torch._neg_view(plain), plain.to("meta")
-        for offset in range(0, _SEARCHED_BYTES, 8):
+        for offset in range(0, BODY_BYTES, 8):
             if all(_word(probe._cdata + offset) == dispatch_keys(probe) for probe in probes):
                 return offset
     raise RuntimeError(

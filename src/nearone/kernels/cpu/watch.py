@@ -13,21 +13,29 @@ import numpy as np
 from torch import Tensor
 
 from nearone.kernels.cpu import tensors
-from nearone.kernels.cpu.native import at, builtin, external, on_stack, prefetch
-from nearone.kernels.cpu.native import int64_record as record
+from nearone.kernels.cpu.native import (
+    CACHE_LINE,
+    at,
+    builtin,
+    external,
+    int64_record,
+    on_stack,
+    prefetch,
+)
 
 CHANGED = -1
 MOVED, MISSING, UNWATCHED = 1, 2, 4
 """A look finds CHANGED, or the sum of those of these that apply. See `Watch`."""
 
-_ROW = record("place", "type", "keys", "dtype", "dim", "device", "item_size", "bytes")
+_ROW = int64_record("place", "type", "keys", "dtype", "dim", "device", "item_size", "bytes")
 """What a tensor was like. The size and the stride of each dimension follow."""
-_JOB = record(
+_JOB = int64_record(
     *("item_count", "items", "identities", "passing_count", "tensor_count", "rows"),
-    *("addresses", "settled", "keys_offset", "none", "list"),
+    *("addresses", "settled", "bodies", "keys_offset", "none", "list"),
 )
 _ROW_BYTES, _ROW_TYPE, _JOB_TYPE = _ROW.itemsize, numba.from_dtype(_ROW), numba.from_dtype(_JOB)
 _TYPE, _PAYLOAD = tensors.TYPE_OFFSET, tensors.PAYLOAD_OFFSET
+_AHEAD = 8  # how many tensors ahead a TensorImpl is fetched, from where it first was
 
 _list_size, _list_item = external("PyList_Size", 1), external("PyList_GetItem", 2)
 _dict_next = external("PyDict_Next", 4, numba.int32)
@@ -87,10 +95,13 @@ def _look(boxed_job: int, roots: int) -> int:
     if differs:
         return _from_int(CHANGED)
 
+    # Each item is now known to be alive. A type and dispatch keys vouch for what is read next.
     answer, next_row, addresses = 0, job.rows, at(job.addresses, numba.int64)
     for index in range(job.tensor_count):
         row, steps = at(next_row, _ROW_TYPE), at(next_row + _ROW_BYTES, numba.int64)
         next_row += _ROW_BYTES + 16 * row.dim
+        for line in range(0, tensors.BODY_BYTES, CACHE_LINE):
+            prefetch(at(job.bodies, numba.int64)[index + _AHEAD] + line)
         item, is_passing = items[row.place], index < job.passing_count
         if (item == job.none) & is_passing:
             addresses[index], answer, unwatched = 0, answer | MISSING, unwatched + 1
@@ -164,6 +175,7 @@ class Watch:
             "rows": np.fromiter(chain.from_iterable(_row(*model) for model in models), np.int64),
             "addresses": self.addresses,
             "settled": self.settled,
+            "bodies": np.array([model._cdata for _, model in models] + [0] * _AHEAD, np.int64),
         }
         fields = {name: array.ctypes.data for name, array in self._arrays.items()}
         fields |= {"item_count": len(items), "passing_count": len(passing)}
