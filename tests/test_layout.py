@@ -52,3 +52,8 @@ def test_import_loads_no_plotting_trainer_or_triton_code():
 def test_reports_and_bounds_need_no_torch():
     code = "import sys, nearone.cli.report, nearone.cli.bound; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_public_package_needs_no_import_of_its_own():
+    code = "import nearone; nearone.report.__name__"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -37,6 +37,7 @@ _HOMES = {
     "critical_batch_size": "tuning.batch_size",
     "gradient_noise": "tuning.noise",
 }
+_PACKAGES = ("integrations", "report", "study", "trials", "workloads")
 __all__ = ["RecordError", "Run", "load_run", "theorem_settings", "theory"]
 __all__.extend(_HOMES)
 
@@ -48,6 +49,8 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:  # so that a misspelt name stays an error for a type checker
 
     def __getattr__(name: str) -> Any:
+        if name in _PACKAGES:
+            return import_module(f"nearone.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'nearone' has no attribute {name!r}")
         found = globals()[name] = getattr(import_module(f"nearone.{_HOMES[name]}"), name)

@@ -17,6 +17,8 @@ Decay = Literal["none", "coupled", "decoupled"]
 Maximum = Literal["none", "raw", "corrected"]
 
 _MAXIMUM_KEYS = {"raw": "max_exp_avg_sq", "corrected": "max_corrected_exp_avg_sq"}
+OPTIONAL_STATE = frozenset({*_MAXIMUM_KEYS.values(), "momentum_buffer", "grad_avg"})
+"""The vectors of options that can be switched on in mid-run. The others exist from step 1."""
 
 
 class Moments(NamedTuple):

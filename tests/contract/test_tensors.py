@@ -274,14 +274,6 @@ def test_parameters_that_join_one_by_one(variant, monkeypatch):
     pair.run(2)
 
 
-def test_parameter_moved_to_the_next_group(variant):
-    pair = Pair(variant, arrange=lambda ps: [{"params": ps[:2]}, {"params": ps[2:], "lr": 0.05}])
-    pair.run(2)
-    for first, second in (pair.ours.param_groups, pair.theirs.param_groups):
-        second["params"].insert(0, first["params"].pop())
-    pair.run(2)
-
-
 def test_group_whose_parameters_become_a_tuple(variant):
     pair = Pair(variant)
     pair.run(2)

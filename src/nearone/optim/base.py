@@ -13,9 +13,7 @@ from torch.optim import optimizer as torch_optimizer
 from torch.optim.optimizer import ParamsT
 
 from nearone import rules
-from nearone.optim import checks, clipping, hazards, interrupts, shards, stepping
-from nearone.optim import state as states
-from nearone.optim.entries import entries_of
+from nearone.optim import checkpoints, checks, clipping, hazards, interrupts, shards, stepping
 from nearone.optim.groups import Group, Reading, common_max_grad_norm
 from nearone.optim.plan import Observer, Plan, Work
 from nearone.optim.programs import Method
@@ -236,12 +234,20 @@ class Optimizer(torch.optim.Optimizer):
 
         Settings that the checkpoint lacks keep their values.
         """
+        if not isinstance(state_dict, Mapping):
+            checkpoints.check_form(state_dict)
         restored: dict[Any, Any] = {}
 
         # torch would cast all state to the parameters' dtype, so it is handed only the groups.
         def take_state(_: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
-            groups = self._merged_groups(checkpoint["param_groups"])
-            restored.update(self._restored_state(checkpoint["state"], groups))
+            checkpoints.check_form(checkpoint)  # after the user's hooks, which may unwrap it
+            live, settings = self.param_groups, {*self.defaults, *checks.KEYWORD_DEFAULTS}
+            groups = checkpoints.merged_groups(live, checkpoint["param_groups"], settings)
+            # A scheduler's last step can leave these out of range. The next step checks them.
+            scheduled = {k: v for k, v in self.defaults.items() if k in ("lr", "betas")}
+            readings = [self._read(group | scheduled) for group in groups]
+            common_max_grad_norm(readings)
+            restored.update(checkpoints.restored_state(checkpoint, readings, live, self.state))
             return {"state": {}, "param_groups": groups}
 
         def install_state(_: Any) -> None:
@@ -252,35 +258,6 @@ class Optimizer(torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(install_state, prepend=True),
         ):
             super().load_state_dict(state_dict)
-
-    def _merged_groups(self, saved_groups: list[Group]) -> list[Group]:
-        mine, saved = ([len(g["params"]) for g in gs] for gs in (self.param_groups, saved_groups))
-        if mine != saved:
-            raise ValueError(
-                f"The checkpoint's parameter groups have {saved} tensors, but this optimizer's "
-                f"have {mine}. Build it with the groups that it was saved with."
-            )
-        names = self.defaults.keys() | checks.KEYWORD_DEFAULTS.keys()
-        return [
-            {name: value for name, value in group.items() if name in names} | saved_group
-            for group, saved_group in zip(self.param_groups, saved_groups, strict=True)
-        ]
-
-    def _restored_state(self, saved: Mapping[Any, Any], groups: list[Group]) -> dict[Any, Any]:
-        # A scheduler's last step can leave these out of range. The next step checks them.
-        scheduled = {k: v for k, v in self.defaults.items() if k in ("lr", "betas")}
-        readings = [self._read(group | scheduled) for group in groups]
-        common_max_grad_norm(readings)
-        keys = [key for group in groups for key in group["params"]]
-        restored = {key: saved[key] for key in saved.keys() - set(keys)}
-        for key, (parameter, _, index, name) in zip(
-            keys, entries_of(self.param_groups), strict=True
-        ):
-            if key in saved:
-                method, live = readings[index].method, self.state.get(parameter, {})
-                states.check(saved[key], parameter, method, name)
-                restored[parameter] = states.restored(saved[key], live, parameter, method)
-        return restored
 
 
 def _as_plain_data(group: Group) -> Group:

@@ -1,5 +1,6 @@
 """Create, check and restore the state of one parameter."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from nearone.kernels import eager, layout
 from nearone.optim.programs import Method
 from nearone.optim.shards import local
+from nearone.rules import OPTIONAL_STATE
 from nearone.schedules import Settings
 
 State = dict[str, Any]
@@ -64,6 +66,13 @@ def check(state: Mapping[str, Any], parameter: Tensor, method: Method, name: str
             f"The state of {name} has {foreign} where {list(keys)} are needed. "
             "Load it into the kind of optimizer that saved it."
         )
+    essential = [key for key in keys if key not in OPTIONAL_STATE]
+    missing = [key for key in (*essential, "step") if state.get(key) is None]
+    if vectors and essential and missing:
+        raise ValueError(
+            f"The state of {name} has {list(vectors)} but lacks {missing}. Use a whole checkpoint "
+            "of this kind of optimizer, or clear the parameter's state."
+        )
     step = state.get("step")
     if isinstance(step, Tensor) and step.numel() != 1:
         raise ValueError(f"The state 'step' of {name} must be one number, got {step.numel()}.")
@@ -110,13 +119,19 @@ def _laid_out_like(parameter: Tensor, saved: Tensor, dtype: torch.dtype) -> Tens
 
 
 def restored(
-    saved: Mapping[str, Any], live: Mapping[str, Any], parameter: Tensor, method: Method
+    saved: Mapping[str, Any], live: Mapping[str, Any], parameter: Tensor, method: Method, name: str
 ) -> State:
-    """A checkpoint's state for a parameter, sharing no memory with another optimizer's."""
+    """A checkpoint's state for a parameter, checked, and sharing no memory with another's."""
+    check(saved, parameter, method, name)
     state = {key: value for key, value in saved.items() if value is not None}
     for key, value in state.items():
         if key in _COUNTERS:
-            state[key] = _counter(value, parameter).clone()
+            state[key] = counter = _counter(value, parameter).clone()
+            if not 0 <= counter.item() < math.inf:
+                raise ValueError(
+                    f"The checkpoint's {key!r} of {name} is {counter.item()}, which no run can "
+                    "reach. It is damaged; use another."
+                )
         elif value is live.get(key) or not isinstance(value, Tensor):
             continue  # torch.distributed.checkpoint loads into the live tensors
         elif key in method.rule.initial_state():
