@@ -8,7 +8,16 @@ from collections.abc import Callable
 import numba
 import numpy as np
 
-from nearone.kernels.cpu.native import at, call, compiled, external, int64_record, on_stack
+from nearone.kernels.cpu.native import (
+    call,
+    compiled,
+    external,
+    floats_at,
+    int64_record,
+    ints_at,
+    on_stack,
+    reader,
+)
 from nearone.kernels.program import COEFFICIENT_COUNT
 
 CHUNK = 8192
@@ -36,7 +45,7 @@ JOB = int64_record(
 # Arrays inside a record are reached by address, which compiles faster.
 _COUNTERS_OFFSET, _VECTORS_OFFSET = (dict(ROW.fields or {})[x][1] for x in ("counters", "gradient"))
 _ROW_BYTES = ROW.itemsize
-_ROW_TYPE, _JOB_TYPE = numba.from_dtype(ROW), numba.from_dtype(JOB)
+_row_at, _job_at = reader(ROW), reader(JOB)
 # The work goes on PyTorch's own threads, which a second pool would fight.
 _parallel_for = external("torch_parallel_for", 5, numba.int32)
 
@@ -46,10 +55,10 @@ def _work(begin: int, end: int, job_address: int) -> None:
 
     The forward and backward passes split a large tensor likewise, so its parts stay in one cache.
     """
-    job = at(job_address, _JOB_TYPE)
+    job = _job_at(job_address)
     for index in range(job.row_count):
         row_address = job.rows + index * _ROW_BYTES
-        row = at(row_address, _ROW_TYPE)
+        row = _row_at(row_address)
         if row.gradient == 0:
             continue
         first, last = 0, (row.size + CHUNK - 1) // CHUNK
@@ -70,52 +79,52 @@ def _work(begin: int, end: int, job_address: int) -> None:
 
 
 def _launch(job_address: int) -> None:
-    job = at(job_address, _JOB_TYPE)
-    before, after = at(job.counters_before, numba.float64), at(job.counters_after, numba.float64)
+    job = _job_at(job_address)
+    before, after = floats_at(job.counters_before), floats_at(job.counters_after)
     elements = previous = previous_settings = job.small_total = 0
     for index in range(job.row_count):
         row_address = job.rows + index * _ROW_BYTES
-        row = at(row_address, _ROW_TYPE)
-        row.gradient = at(job.gradients, numba.int64)[index]
+        row = _row_at(row_address)
+        row.gradient = ints_at(job.gradients)[index]
         if row.gradient != 0:
             elements += row.size
             row.small_before = job.small_total
             job.small_total += row.size * (row.size < _LEAST_TO_SPLIT)
-            counters = at(row_address + _COUNTERS_OFFSET, numba.int64)
+            counters = ints_at(row_address + _COUNTERS_OFFSET)
             coefficients = job.results + 8 * index * job.width
             # Neighbours mostly share a group and a step count, and so their coefficients.
             same = row.settings == previous_settings
             for counter in range(row.counter_count):
-                value = at(counters[counter], numba.float64)[0]
+                value = floats_at(counters[counter])[0]
                 same &= before[counter] == value
                 before[counter] = value
             if same:
                 for column in range(COEFFICIENT_COUNT):
-                    at(coefficients, numba.float64)[column] = at(previous, numba.float64)[column]
+                    floats_at(coefficients)[column] = floats_at(previous)[column]
             else:
                 rows = row.settings, job.counters_before, job.counters_after, coefficients
                 call(row.schedule, (on_stack(rows),))
             for counter in range(row.counter_count):
-                at(counters[counter], numba.float64)[0] = after[counter]
+                floats_at(counters[counter])[0] = after[counter]
             previous, previous_settings = coefficients, row.settings
     grain = _SHARES * _LEAST_FOR_THREADS // (elements + 1) + 1
     _parallel_for(0, _SHARES, grain, job.worker, job_address)
 
 
 def _add_up(job_address: int) -> None:
-    job = at(job_address, _JOB_TYPE)
-    idle, chunk_totals = at(job.idle_row, numba.float64), at(job.chunk_totals, numba.float64)
+    job = _job_at(job_address)
+    idle, chunk_totals = floats_at(job.idle_row), floats_at(job.chunk_totals)
     count = job.width - COEFFICIENT_COUNT
     for index in range(job.row_count):
-        row = at(job.rows + index * _ROW_BYTES, _ROW_TYPE)
-        results = at(job.results + 8 * index * job.width, numba.float64)
+        row = _row_at(job.rows + index * _ROW_BYTES)
+        results = floats_at(job.results + 8 * index * job.width)
         if row.gradient == 0:
             for column in range(job.width):
                 results[column] = idle[column]
             continue
         for column in range(count):
             reduction, total = (
-                at(job.reductions, numba.int64)[column],
+                ints_at(job.reductions)[column],
                 idle[COEFFICIENT_COUNT + column],
             )
             for chunk in range(row.first_chunk, row.first_chunk + (row.size + CHUNK - 1) // CHUNK):

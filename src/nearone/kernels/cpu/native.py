@@ -12,6 +12,7 @@ import torch
 from llvmlite import binding, ir
 from numba.core import cgutils
 from numba.extending import intrinsic
+from numpy.typing import DTypeLike
 
 INT32, INT64 = ir.IntType(32), ir.IntType(64)
 CACHE_LINE = 64
@@ -19,17 +20,19 @@ _METH_O = 8  # a method of one argument
 _TORCH = ctypes.CDLL(torch._C.__file__ if os.name == "posix" else "torch_cpu.dll")
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def at(_: Any, address: Any, kind: Any) -> Any:
-    """The record at an address or, for a kind of number, a pointer to index."""
-    pointer = kind.instance_type
+def reader(dtype: DTypeLike) -> Any:
+    """Takes an address to the record there or, for a kind of number, to a pointer to index."""
+    pointer = numba.from_dtype(np.dtype(dtype))
     if not isinstance(pointer, numba.types.Record):
         pointer = numba.types.CPointer(pointer)
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(pointer))
 
-    return pointer(numba.int64, kind), generate
+    return intrinsic(lambda _, address: (pointer(numba.int64), generate))
+
+
+ints_at, floats_at = reader(np.int64), reader(np.float64)
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -120,9 +123,28 @@ def symbol(name: str) -> int:
     return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
 
 
-def external(name: str, argument_count: int, result: Any = numba.int64) -> Callable[..., int]:
-    """A `symbol` for compiled code to call with int64 arguments."""
+def _linked(name: str) -> str:
+    """The name under which compiled code finds a `symbol`."""
     alias = f"nearone_{name}"  # Numba declares some of Python's itself, with other types
     binding.add_symbol(alias, symbol(name))
+    return alias
+
+
+def external(name: str, argument_count: int, result: Any = numba.int64) -> Callable[..., int]:
+    """A `symbol` for compiled code to call with int64 arguments."""
     signature = result(*[numba.int64] * argument_count)
-    return cast(Callable[..., int], numba.types.ExternalFunction(alias, signature))
+    return cast(Callable[..., int], numba.types.ExternalFunction(_linked(name), signature))
+
+
+def getter(fact: str, result: Any = INT64) -> Any:
+    """For compiled code: torch's C getter of a fact about a tensor. It gives 0 if that fails."""
+    alias = _linked(f"aoti_torch_get_{fact}")
+
+    def generate(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
+        signature = ir.FunctionType(INT32, [INT64, result.as_pointer()])
+        function = cgutils.get_or_insert_function(builder.module, signature, alias)
+        slot = cgutils.alloca_once_value(builder, result(0))
+        builder.call(function, [arguments[0], slot])
+        return builder.sext(builder.load(slot), INT64)
+
+    return intrinsic(lambda _, tensor: (numba.int64(numba.int64), generate))

@@ -10,7 +10,7 @@ from nearone.kernels.cpu.native import symbol
 
 # A Python tensor holds its at::Tensor straight after the object header, which ends with the type.
 PAYLOAD_OFFSET = object.__basicsize__
-TYPE_OFFSET = PAYLOAD_OFFSET - 8
+TYPE_WORD = PAYLOAD_OFFSET // 8 - 1
 BODY_BYTES = 208  # the most that torch allows a TensorImpl
 
 

@@ -15,12 +15,17 @@ from torch import Tensor
 from nearone.kernels.cpu import tensors
 from nearone.kernels.cpu.native import (
     CACHE_LINE,
-    at,
+    INT32,
     builtin,
+    call,
+    compiled,
     external,
+    getter,
     int64_record,
+    ints_at,
     on_stack,
     prefetch,
+    reader,
 )
 
 CHANGED = -1
@@ -31,22 +36,19 @@ _ROW = int64_record("place", "type", "keys", "dtype", "dim", "device", "item_siz
 """What a tensor was like. The size and the stride of each dimension follow."""
 _JOB = int64_record(
     *("item_count", "items", "identities", "passing_count", "tensor_count", "rows"),
-    *("addresses", "settled", "bodies", "keys_offset", "none", "list"),
+    *("addresses", "settled", "bodies", "keys_offset", "none", "list", "gather", "inspect"),
 )
-_ROW_BYTES, _ROW_TYPE, _JOB_TYPE = _ROW.itemsize, numba.from_dtype(_ROW), numba.from_dtype(_JOB)
-_TYPE, _PAYLOAD = tensors.TYPE_OFFSET, tensors.PAYLOAD_OFFSET
+_row_at, _job_at = reader(_ROW), reader(_JOB)
+_ROW_BYTES, _BODY_BYTES = _ROW.itemsize, tensors.BODY_BYTES
+_TYPE, _PAYLOAD = tensors.TYPE_WORD, tensors.PAYLOAD_OFFSET
 _AHEAD = 8  # how many tensors ahead a TensorImpl is fetched, from where it first was
 
 _list_size, _list_item = external("PyList_Size", 1), external("PyList_GetItem", 2)
 _dict_next = external("PyDict_Next", 4, numba.int32)
 _to_int, _from_int = external("PyLong_AsLongLong", 1), external("PyLong_FromLongLong", 1)
-_data_ptr, _dtype, _dim, _sizes, _strides, _device, _storage_size, _storage_offset = (
-    external(f"aoti_torch_get_{name}", 2, numba.int32)
-    for name in (
-        *("data_ptr", "dtype", "dim", "sizes", "strides"),
-        *("device_index", "storage_size", "storage_offset"),
-    )
-)
+_data_ptr, _dim, _sizes, _strides = map(getter, ("data_ptr", "dim", "sizes", "strides"))
+_storage_size, _storage_offset = getter("storage_size"), getter("storage_offset")
+_dtype, _device = getter("dtype", INT32), getter("device_index", INT32)
 
 
 def items_of(roots: list[Any]) -> Iterator[Any]:
@@ -60,76 +62,91 @@ def items_of(roots: list[Any]) -> Iterator[Any]:
         yield from dict.values(value) if isinstance(value, dict) else ()
 
 
-def _look(boxed_job: int, roots: int) -> int:
-    job = at(_to_int(boxed_job), _JOB_TYPE)
-    items, count, last = at(job.items, numba.int64), 0, _list_size(roots) - 1
-
-    # `items_of`, as addresses. Reference counts are left alone, so no object is touched yet.
+def _gather(job_address: int, roots: int) -> int:
+    """Note the addresses of the `items_of` the roots, and count them. No item is touched."""
+    job = _job_at(job_address)
+    items, count, last = ints_at(job.items), 0, _list_size(roots) - 1
     for root in range(last):
         members = _list_item(roots, root)
-        if at(members + _TYPE, numba.int64)[0] != job.list:
-            return _from_int(CHANGED)
+        if ints_at(members)[_TYPE] != job.list:
+            return CHANGED
         size = _list_size(members)
         if count + size >= job.item_count:
-            return _from_int(CHANGED)
+            return CHANGED
         for index in range(size):
             items[count + index] = _list_item(members, index)
         items[count + size] = job.none
         count += size + 1
-    out = on_stack((0, 0, 0, 0, 0, 0, 0, 0, 0, 0))
-    found, mapping = at(out, numba.int64), _list_item(roots, last)
-    while count < job.item_count and _dict_next(mapping, out, out + 8, out + 16):
-        items[count], found[3], more = found[1], 0, 1
-        while more:
+    mapping, outer, value = _list_item(roots, last), on_stack((0,)), on_stack((0,))
+    while count < job.item_count and _dict_next(mapping, outer, job.items + 8 * count, value):
+        count += 1
+        inner = on_stack((0,))
+        while _dict_next(ints_at(value)[0], inner, 0, job.items + 8 * count):
             count += 1
             if count > job.item_count:
-                return _from_int(CHANGED)
-            more = _dict_next(found[2], out + 24, 0, job.items + 8 * count)
-    differs, unwatched = count != job.item_count, -job.passing_count
-    first_length = _list_size(_list_item(roots, 0))
-    for place in range(count):
-        identity = at(job.identities, numba.int64)[place]
-        differs |= (identity != 0) & (identity != items[place])
-        unwatched += (place < first_length) & (items[place] != job.none)
-        prefetch(items[place])
-    if differs:
-        return _from_int(CHANGED)
+                return CHANGED
+    return count
 
-    # Each item is now known to be alive. A type and dispatch keys vouch for what is read next.
-    answer, next_row, addresses = 0, job.rows, at(job.addresses, numba.int64)
+
+def _look(boxed_job: int, roots: int) -> int:
+    """Takes and gives Python objects."""
+    job_address = _to_int(boxed_job)
+    job = _job_at(job_address)
+    if call(job.gather, (job_address, roots)) != job.item_count:
+        return _from_int(CHANGED)
+    items, identities = ints_at(job.items), ints_at(job.identities)
+    for place in range(job.item_count):
+        if identities[place] and identities[place] != items[place]:
+            return _from_int(CHANGED)
+        prefetch(items[place])
+    present = 0
+    for place in range(_list_size(_list_item(roots, 0))):
+        present += items[place] != job.none
+    return _from_int(call(job.inspect, (job_address, present)))
+
+
+def _inspect(job_address: int, unwatched: int) -> int:
+    """Compare each tensor with its row. Its type and dispatch keys vouch for what is read next.
+
+    `unwatched` starts as the number of items in the first list that are not None.
+    """
+    job = _job_at(job_address)
+    answer, next_row = 0, job.rows
     for index in range(job.tensor_count):
-        row, steps = at(next_row, _ROW_TYPE), at(next_row + _ROW_BYTES, numba.int64)
+        row, steps = _row_at(next_row), ints_at(next_row + _ROW_BYTES)
         next_row += _ROW_BYTES + 16 * row.dim
-        for line in range(0, tensors.BODY_BYTES, CACHE_LINE):
-            prefetch(at(job.bodies, numba.int64)[index + _AHEAD] + line)
-        item, is_passing = items[row.place], index < job.passing_count
-        if (item == job.none) & is_passing:
-            addresses[index], answer, unwatched = 0, answer | MISSING, unwatched + 1
+        ahead = ints_at(job.bodies)[index + _AHEAD]
+        for line in range(0, _BODY_BYTES, CACHE_LINE):
+            prefetch(ahead + line)
+        item, is_passing = ints_at(job.items)[row.place], index < job.passing_count
+        if item == job.none and is_passing:
+            ints_at(job.addresses)[index] = 0
+            answer |= MISSING
             continue
-        if at(item + _TYPE, numba.int64)[0] != row.type:
-            return _from_int(CHANGED)
+        unwatched -= is_passing
         tensor = item + _PAYLOAD
-        if at(at(tensor, numba.int64)[0] + job.keys_offset, numba.int64)[0] != row.keys:
-            return _from_int(CHANGED)
-        _data_ptr(tensor, job.addresses + 8 * index)
-        _dtype(tensor, out + 32)
-        _dim(tensor, out + 40)
-        if (at(out + 32, numba.int32)[0] != row.dtype) | (found[5] != row.dim):
-            return _from_int(CHANGED)
+        if (
+            ints_at(item)[_TYPE] != row.type
+            or ints_at(ints_at(tensor)[0] + job.keys_offset)[0] != row.keys
+            or _dtype(tensor) != row.dtype
+            or _dim(tensor) != row.dim
+        ):
+            return CHANGED
         if row.dim:
-            _sizes(tensor, out + 48)
-            _strides(tensor, out + 56)
-        for axis in range(row.dim):
-            size, stride = at(found[6], numba.int64)[axis], at(found[7], numba.int64)[axis]
-            differs |= (size != steps[2 * axis]) | ((stride != steps[2 * axis + 1]) & (size > 1))
-        if is_passing | (addresses[index] != at(job.settled, numba.int64)[index]):
-            answer |= MOVED * (not is_passing)
-            _device(tensor, out + 32)
-            _storage_size(tensor, out + 64)
-            _storage_offset(tensor, out + 72)
-            differs |= at(out + 32, numba.int32)[0] != row.device
-            differs |= found[8] - found[9] * row.item_size < row.bytes
-    return _from_int(CHANGED if differs else answer | UNWATCHED * (unwatched > 0))
+            sizes, strides = ints_at(_sizes(tensor)), ints_at(_strides(tensor))
+            for axis in range(row.dim):
+                size = sizes[axis]
+                if size != steps[2 * axis] or (size > 1 and strides[axis] != steps[2 * axis + 1]):
+                    return CHANGED
+        address = ints_at(job.addresses)[index] = _data_ptr(tensor)
+        if not is_passing:
+            if address == ints_at(job.settled)[index]:
+                continue
+            answer |= MOVED
+        room = _storage_size(tensor) - _storage_offset(tensor) * row.item_size
+        if room < row.bytes or _device(tensor) != row.device:
+            return CHANGED
+    return answer | UNWATCHED if unwatched else answer
 
 
 def _row(place: int, model: Tensor) -> tuple[int, ...]:
@@ -181,5 +198,6 @@ class Watch:
         fields |= {"item_count": len(items), "passing_count": len(passing)}
         fields |= {"tensor_count": len(models), "keys_offset": tensors.keys_offset()}
         fields |= {"none": id(None), "list": id(list)}
+        fields |= {"gather": compiled(_gather).address, "inspect": compiled(_inspect).address}
         self._job = np.array(tuple(fields[name] for name in _JOB.names or ()), _JOB)
         self.look = builtin(_look, self._job.ctypes.data)
