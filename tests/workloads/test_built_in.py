@@ -92,7 +92,13 @@ def test_text_from_windows_is_the_same_text_and_the_held_out_part_is_unseen(tmp_
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [(TEXT.encode("utf-16"), "Save it as UTF-8"), (b"short", "at least")]
+    ("content", "message"),
+    [
+        (TEXT.encode("utf-16"), "Save it as UTF-8"),
+        (1000 * "a".encode("utf-16-le"), "Save it as UTF-8"),
+        (b"short", "at least"),
+    ],
+    ids=["utf-16", "utf-16 without a mark", "short"],
 )
 def test_bad_text(tmp_path, content, message):
     (tmp_path / "text").write_bytes(content)
@@ -107,7 +113,9 @@ def test_a_missing_extra_names_its_install_command(monkeypatch):
 
 
 OWN = """
-import torch, nearone
+import argparse, torch, nearone
+
+argparse.ArgumentParser().parse_args()
 
 def sized(path):
     data = torch.randn(int(path.read_text()), 2)
@@ -121,6 +129,7 @@ number = 3
 @pytest.fixture
 def own(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "argv", ["nearone", "advise"])
     monkeypatch.chdir(tmp_path)
     (tmp_path / "own.py").write_text(OWN)
     (tmp_path / "size").write_text("5")

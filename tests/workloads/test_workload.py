@@ -25,6 +25,12 @@ def regression(**changes):
     )
 
 
+class Frame(list):
+    """Like a pandas table, whose index picks a column."""
+
+    iloc, ndim = None, 2
+
+
 class Doubled(TensorDataset):
     def __getitem__(self, index):
         x, y = super().__getitem__(index)
@@ -36,6 +42,8 @@ class Doubled(TensorDataset):
     [
         (DATA, None),
         (Subset(Subset(DATA, range(10, 50)), [-1, 5, 3, 9, 30]), None),
+        (Subset(DATA, np.arange(-9, 0)), None),
+        (Subset(DATA, torch.arange(-9, 0)), None),
         (Doubled(X, Y), None),
         (Subset(Doubled(X, Y), range(5, 20)), None),
         ([{"x": x, "y": {"inner": y}} for x, y in DATA], None),
@@ -50,6 +58,39 @@ def test_a_batch_is_what_a_data_loader_gives(data, collate):
     batch = fetcher(data, collate, torch.device("cpu"))(torch.tensor(indices))
     assert type(batch) is type(expected)
     torch.testing.assert_close(batch, expected, rtol=0, atol=0)
+
+
+def test_a_split_is_read_only_where_a_batch_needs_it():
+    endless = Subset(DATA, range(10**15))
+    assert torch.equal(fetcher(endless, None, torch.device("cpu"))(torch.tensor([3]))[0], X[3:4])
+
+
+def test_a_model_that_holds_a_computed_tensor_is_copied():
+    model = nn.Linear(3, 1)
+    model.kept = model(X)
+    built = regression(model=lambda: model).build()
+    assert torch.equal(built.kept, model.kept)
+    assert built.weight is not model.weight
+
+
+def test_a_last_batch_of_one_survives_a_squeeze():
+    def loss(model, batch):
+        return nn.functional.l1_loss(model(batch[0]).squeeze(), batch[1][:, 0])
+
+    workload = regression(loss=loss, eval_batch_size=49)
+    model = workload.build()
+    assert workload.evaluate(model) == pytest.approx(loss(model, (X, Y)).item())
+
+
+def test_a_recurrent_layer_is_measured_as_cudnn_can_and_without_dropout():
+    def loss(model, batch):
+        assert model.training
+        return model(batch[0])[0].mean()
+
+    model = nn.LSTM(3, 2, num_layers=2, dropout=0.5).eval()
+    expected = torch.autograd.grad(model(X)[0].mean(), list(model.parameters()))
+    torch.testing.assert_close(regression(loss=loss).gradient(model), list(expected))
+    assert (model.training, model.dropout) == (False, 0.5)
 
 
 def test_every_tensor_of_a_batch_goes_to_the_device():
@@ -99,6 +140,7 @@ def test_measuring_leaves_modes_statistics_and_random_streams():
         ({"loss": lambda model, batch: model(batch[0])}, r"shape \(50, 1\)"),
         ({"loss": lambda model, batch: 1.0}, "got float"),
         ({"dataset": DataLoader(DATA)}, r"DataLoader's \.dataset"),
+        ({"dataset": Frame()}, "got Frame"),
         ({"dataset": (X, Y)}, r"TensorDataset\(inputs, targets\)"),
         ({"dataset": [X[:1], X[:2]]}, "collate"),
         ({"validation": []}, "validation is empty"),

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
@@ -21,14 +22,20 @@ def columns(dataset: Any) -> tuple[Tensor, ...] | None:
 def fetcher(dataset: Any, collate: Collate | None, device: torch.device) -> Fetch:
     """A function from a tensor of indices to the collated batch."""
     if type(dataset) is Subset:
-        whole, chosen = fetcher(dataset.dataset, collate, device), torch.as_tensor(dataset.indices)
-        chosen = chosen.cpu().long() % len(dataset.dataset)  # type: ignore[arg-type]
-        return lambda indices: whole(chosen[indices])
+        whole, size = fetcher(dataset.dataset, collate, device), len(dataset.dataset)  # type: ignore[arg-type]
+        return lambda indices: whole(_chosen(dataset.indices, indices, size))
     if collate is None and (tensors := columns(dataset)):
         if all(tensor.is_cpu for tensor in tensors) and device.type == "cpu":
             return lambda indices: [tensor.index_select(0, indices) for tensor in tensors]
         return lambda indices: [tensor[indices].to(device) for tensor in tensors]
     return lambda indices: moved((collate or _stack)(samples(dataset, indices.tolist())), device)
+
+
+def _chosen(subset: Any, indices: Tensor, size: int) -> Tensor:
+    """A batch at a time: turning a split's list of millions into a tensor outlasts a trial."""
+    if isinstance(subset, Tensor):
+        return subset[indices].cpu().long() % size
+    return torch.from_numpy(np.array([subset[i] for i in indices.tolist()], np.int64) % size)
 
 
 def samples(dataset: Any, indices: list[int]) -> list[Any]:

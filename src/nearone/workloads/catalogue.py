@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
+from unittest.mock import patch
 
 from nearone.workloads import images, synthetic, text
 from nearone.workloads.randomness import seeded
@@ -61,7 +62,8 @@ def _from_file(name: str) -> object:
     if str(path.parent) not in sys.path:  # as for a script, so that it can import its neighbours
         sys.path.insert(0, str(path.parent))
     # It does not become a module, so workers are sent its code and need not have the file.
-    names = runpy.run_path(str(path), run_name="nearone_workload")
+    with patch.object(sys, "argv", [file]):  # a training script may parse arguments of its own
+        names = runpy.run_path(str(path), run_name="nearone_workload")
     if attribute not in names:
         workloads = [key for key, value in names.items() if isinstance(value, Workload)]
         hint = f"It has {', '.join(workloads)}." if workloads else "Define it at the top level."

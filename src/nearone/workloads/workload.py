@@ -1,6 +1,5 @@
 """`Workload`: a model, its data and its loss."""
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 
 from nearone.workloads.batches import Collate, Fetch, fetcher
+from nearone.workloads.models import copy_of, gradient_of, in_eval_mode
 from nearone.workloads.randomness import seeded
 
 
@@ -77,7 +77,7 @@ class Workload:
         model = self.model()
         if not isinstance(model, nn.Module):
             raise TypeError(f"model() must return a torch.nn.Module, not {type(model).__name__}.")
-        return copy.deepcopy(model).to(self.device).train()
+        return copy_of(model).to(self.device).train()
 
     def fetcher(self, data: Any = None) -> Fetch:
         """A function from a tensor of indices to a batch of `data`, by default the training set."""
@@ -113,12 +113,25 @@ class Workload:
         It is the full gradient, in eval mode, unless `samples` limits it as in `evaluate`.
         `.grad` is left alone, so this can be called in the middle of a step.
         """
-        total = [torch.zeros_like(parameter) for parameter in trainable(model)]
+        parameters = trainable(model)
+        total = [torch.zeros_like(parameter) for parameter in parameters]
         with self._measuring(model), torch.enable_grad():
             for share, loss in self._losses(model, self.dataset, samples):
-                for tensor, part in zip(total, gradient_of(loss, model), strict=True):
+                for tensor, part in zip(total, gradient_of(loss, parameters), strict=True):
                     tensor.add_(part, alpha=share)
         return total
+
+    def evaluation_batches(self, data: Any, samples: int | None) -> tuple[Tensor, ...]:
+        """The indices of at most `samples` of `data`, the same at every call, in batches."""
+        if samples is None or samples >= len(data):
+            indices = torch.arange(len(data))
+        else:
+            indices = torch.from_numpy(np.random.default_rng(0).choice(len(data), samples, False))
+        return tuple(indices.split(self.eval_batch_size))
+
+    def batch_of_one(self, index: Tensor) -> Tensor:
+        """One sample twice. Its mean loss is the same, and a `squeeze()` keeps the batch's axis."""
+        return index.repeat(min(2, self.eval_batch_size))
 
     @contextmanager
     def _measuring(self, model: nn.Module) -> Iterator[None]:
@@ -130,13 +143,11 @@ class Workload:
         self, model: nn.Module, data: Any, samples: int | None
     ) -> Iterator[tuple[float, Tensor]]:
         """Each batch's share of the samples, and its loss."""
-        if samples is None or samples >= len(data):
-            indices = torch.arange(len(data))
-        else:
-            indices = torch.from_numpy(np.random.default_rng(0).choice(len(data), samples, False))
-        fetch = self.fetcher(data)
-        for chunk in indices.split(self.eval_batch_size):
-            yield len(chunk) / len(indices), self.loss_of(model, fetch(chunk))
+        fetch, batches = self.fetcher(data), self.evaluation_batches(data, samples)
+        total = sum(map(len, batches))
+        for indices in batches:
+            batch = fetch(indices if len(indices) > 1 else self.batch_of_one(indices))
+            yield len(indices) / total, self.loss_of(model, batch)
 
 
 def trainable(model: nn.Module) -> list[nn.Parameter]:
@@ -146,21 +157,12 @@ def trainable(model: nn.Module) -> list[nn.Parameter]:
     return parameters
 
 
-def gradient_of(loss: Tensor, model: nn.Module) -> list[Tensor]:
-    """Dense gradients of the `trainable` parameters, zero where unused, not put in `.grad`."""
-    parts = torch.autograd.grad(loss, trainable(model), materialize_grads=True)
-    return [part.to_dense() for part in parts]
-
-
-@contextmanager
-def in_eval_mode(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, mode in modes:  # some may have been in eval mode on purpose
-            module.training = mode
+def check_workload(workload: object) -> None:
+    if not isinstance(workload, Workload):
+        raise TypeError(
+            f"workload must be a nearone.Workload, not {type(workload).__name__}. For a built-in "
+            "one, call nearone.workloads.load_workload(name)."
+        )
 
 
 def check_count(name: str, value: Any, least: int = 1) -> None:
@@ -170,7 +172,8 @@ def check_count(name: str, value: Any, least: int = 1) -> None:
 
 def _check_data(name: str, data: Any) -> None:
     indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
-    if not indexed or isinstance(data, IterableDataset | str | dict):
+    by_column = isinstance(data, dict) or (hasattr(data, "iloc") and data.ndim > 1)
+    if not indexed or by_column or isinstance(data, IterableDataset | str):
         raise TypeError(
             f"{name} must be a map-style data set, with a length and samples by index; got "
             f"{type(data).__name__}. Pass a DataLoader's .dataset, or tensors in a TensorDataset."
