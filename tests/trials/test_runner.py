@@ -1,17 +1,22 @@
 import os
-import subprocess
+import pickle
+import shutil
+import struct
 import sys
+import tempfile
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from nearone import Workload
-from nearone.trials import Runner, Trial
+from nearone.trials import Runner, Trial, searching
 from nearone.trials.cache import fingerprint
 from nearone.trials.digest import digest
+from nearone.trials.packing import pack
 from nearone.workloads import load_workload
 
 SOURCE = """
@@ -91,16 +96,15 @@ def test_any_change_of_code_or_data_is_another_workload(load, old, new):
     assert fingerprint(load()) != fingerprint(load(old, new))
 
 
-def test_a_comment_and_another_process_are_no_change(load, tmp_path):
-    expected = fingerprint(load())
-    load("POWER = 2", "# squares\n\nPOWER = 2")
-    code = (
-        "from nearone.trials.cache import fingerprint; from nearone.workloads import *; "
-        "print(fingerprint(load_workload('own.py:workload')), end='')"
-    )
-    environment = os.environ | {"PYTHONHASHSEED": "123"}
-    output = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment)
-    assert output.decode() == expected
+def test_a_comment_is_no_change(load):
+    assert fingerprint(load()) == fingerprint(load("POWER = 2", "# squares\n\nPOWER = 2"))
+
+
+def test_each_slice_of_a_mapped_file_and_each_split_is_other_data(tmp_path):
+    np.arange(10).tofile(tmp_path / "tokens")
+    tokens = np.memmap(tmp_path / "tokens", int, "r")
+    assert digest(tokens[:5]) == digest(tokens[:5]) != digest(tokens[5:])
+    assert len({digest(numbers) for numbers in ([1, 2], [2, 1], [1.0, 2], [True, 2], [])}) == 5
 
 
 def test_a_change_at_the_end_of_a_long_chain_of_calls():
@@ -169,6 +173,49 @@ def test_an_interrupted_search_resumes(load, tmp_path, monkeypatch):
     assert search() == (expected, 1)
 
 
+def test_a_damaged_number_runs_again_and_an_entry_without_a_checksum_is_read(tmp_path):
+    def search():
+        runner = Runner(cache=tmp_path, progress=False)
+        return runner.run(load_workload("quadratic"), TRIALS[:1])[0].loss, runner.trials_run
+
+    loss, _ = search()
+    (entry,) = tmp_path.iterdir()
+    entry.write_bytes(entry.read_bytes().replace(struct.pack(">d", loss), bytes(8)))
+    assert search() == (loss, 1)
+    entry.write_bytes(pickle.dumps(pickle.loads(entry.read_bytes())))
+    assert search() == (loss, 0)
+
+
+def test_a_read_only_cache_is_read_and_fails_before_any_new_trial(tmp_path, monkeypatch):
+    def refuse(**_):  # permissions do not bind root
+        raise PermissionError(13, "Permission denied")
+
+    workload, runner = load_workload("quadratic"), Runner(cache=tmp_path, progress=False)
+    kept = runner.run(workload, TRIALS[:1])
+    monkeypatch.setattr(tempfile, "TemporaryFile", refuse)
+    assert runner.run(workload, TRIALS[:1]) == kept
+    with pytest.raises(OSError, match=r"Permission denied\. Name another folder"):
+        runner.run(workload, TRIALS, lambda _: 1 / 0)
+
+
+def test_a_cache_deleted_during_a_trial_comes_back(tmp_path):
+    folder = tmp_path / "kept"
+    runner = Runner(cache=folder, progress=False)
+    runner.run(load_workload("quadratic"), TRIALS[:1], lambda _: shutil.rmtree(folder))
+    assert len(list(folder.iterdir())) == 1
+
+
+@pytest.mark.parametrize(("runner", "expected"), [(None, 0), (Runner(), 1)])
+def test_a_search_reads_its_data_at_most_once(runner, expected, monkeypatch):
+    workload, reads = load_workload("quadratic"), []
+    monkeypatch.setattr("nearone.trials.runner.fingerprint", reads.append)
+    other = replace(workload, loss=lambda model, batch: 2 * workload.loss(model, batch))
+    with searching(runner) as runner:
+        first, _ = (runner.run(workload, [trial]) for trial in TRIALS[:2])
+        assert len(reads) == expected
+        assert expected or runner.run(other, TRIALS[:1])[0].loss > 1.9 * first[0].loss
+
+
 def test_a_trial_runs_once_for_each_procedure():
     def scaled(factor, training):
         return factor * training.run().loss
@@ -195,19 +242,52 @@ def self_contained(load):
     return workload
 
 
-def test_local_workers_give_the_same_results(load):
+def test_local_workers_give_the_same_results_and_the_same_keys(load, tmp_path, monkeypatch):
     from joblib.externals.loky import get_reusable_executor
 
     def procedure(training):
-        return training.run().curve, os.getpid()
+        from nearone.trials.cache import fingerprint
 
-    workload = self_contained(load)
+        return training.run().curve, fingerprint(load_workload(name)), os.getpid()
+
+    monkeypatch.setenv("PYTHONHASHSEED", "123")
+    workload, expected = self_contained(load), fingerprint(load())
+    name = f"{tmp_path}/own.py:workload"
     try:
-        curves, workers = zip(*Runner(2).run(workload, TRIALS, procedure), strict=True)
+        curves, keys, workers = zip(*Runner(2).run(workload, TRIALS, procedure), strict=True)
     finally:
-        get_reusable_executor().shutdown()
+        get_reusable_executor(reuse=True).shutdown(kill_workers=True)
     assert list(curves) == [result.curve for result in Runner().run(workload, TRIALS)]
+    assert set(keys) == {expected}
     assert os.getpid() not in workers
+
+
+def test_no_more_workers_start_than_there_are_trials(monkeypatch):
+    import joblib
+
+    def parallel(jobs, **_):
+        asked.append(jobs)
+        return lambda tasks: (function(*arguments) for function, arguments, _ in tasks)
+
+    asked, runner = [], Runner(64, progress=False)
+    monkeypatch.setattr(joblib, "Parallel", parallel)
+    for seed, count in enumerate([3, 2, 4]):
+        runner.run(load_workload("quadratic"), [replace(t, seed=seed) for t in TRIALS[:count]])
+    assert asked == [3, 3, 4]
+
+
+def test_rows_of_one_tensor_and_mapped_files_are_not_copied_to_workers(tmp_path):
+    whole = torch.arange(4000.0).reshape(200, 20)
+    rows = [*whole, whole.T[3, 5:], whole[2].view(torch.int32)]
+    packed = pack(rows, "workload")
+    assert len(packed) < 4 * whole.nbytes
+    torch.testing.assert_close(pickle.loads(packed), rows, rtol=0, atol=0)
+
+    np.save(tmp_path / "tokens.npy", whole.numpy())
+    part = np.load(tmp_path / "tokens.npy", mmap_mode="r")[150:20:-1, 3:]
+    local, remote = (pack(part, "workload", same_files=same) for same in (True, False))
+    assert len(local) < 1000 < len(remote)
+    np.testing.assert_array_equal(pickle.loads(local), part)
 
 
 def test_a_dask_cluster_gives_the_same_results(load, tmp_path):

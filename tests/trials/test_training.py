@@ -16,6 +16,7 @@ from nearone.trials.sampling import batch_indices
 
 X = torch.randn(48, 3, generator=torch.Generator().manual_seed(0))
 Y = X @ torch.tensor([[1.0], [-2.0], [0.5]])
+OUTSIDE = nn.Linear(3, 1)
 TRIAL = Trial(lr=0.1, steps=40, batch_size=8)
 
 
@@ -69,6 +70,14 @@ def test_epochs_see_each_sample_equally_and_independent_batches_do_not():
     assert np.std(counts) == pytest.approx(math.sqrt(120 * 49 / 50), rel=0.3)  # binomial
 
 
+def test_trials_share_one_shuffle_and_go_on_from_it_alike():
+    generator = np.random.default_rng([0, 16])
+    expected = np.concatenate([generator.permutation(16) for _ in range(3)]).tolist()
+    first, second = (list(islice(batch_indices(16, TRIAL), 6)) for _ in range(2))
+    assert torch.cat(first).tolist() == torch.cat(second).tolist() == expected
+    assert first[0].data_ptr() == second[0].data_ptr()
+
+
 def test_the_seed_decides_all_and_the_callers_streams_go_on():
     def noisy(model, batch):
         return squared_error(model, batch) * (1 + random.random() + np.random.rand())
@@ -108,8 +117,14 @@ def likelihood(model, batch):
     return -torch.distributions.Normal(mean * 0, 1 + mean.exp() * 0).log_prob(mean - batch[1]).sum()
 
 
+def asserting(model, batch):
+    loss = squared_error(model, batch)
+    assert loss.isfinite()
+    return loss
+
+
 @pytest.mark.parametrize("eval_every", [None, 1])
-@pytest.mark.parametrize("loss", [squared_error, likelihood])
+@pytest.mark.parametrize("loss", [squared_error, likelihood, asserting])
 def test_divergence_is_a_result(loss, eval_every):
     trial = replace(TRIAL, optimizer="SGD", lr=1e4, eval_every=eval_every)
     result = run(trial, replace(WORKLOAD, loss=loss))
@@ -170,6 +185,7 @@ def test_bad_trials(changes, message):
     ("changes", "message"),
     [
         ({"loss": lambda model, batch: batch[0].sum()}, "does not depend on the model"),
+        ({"loss": lambda _, batch: squared_error(OUTSIDE, batch)}, "which is a copy"),
         ({"model": nn.ReLU}, "nothing to train"),
     ],
 )

@@ -13,8 +13,8 @@ To measure something of your own, pass a function of the `Training`. What it ret
     runner.run(workload, trials, monitored)
 """
 
-from nearone.trials.runner import Runner
+from nearone.trials.runner import Runner, searching
 from nearone.trials.training import Result, Training
 from nearone.trials.trial import OPTIMIZERS, Schedule, Trial
 
-__all__ = ["OPTIMIZERS", "Result", "Runner", "Schedule", "Training", "Trial"]
+__all__ = ["OPTIMIZERS", "Result", "Runner", "Schedule", "Training", "Trial", "searching"]

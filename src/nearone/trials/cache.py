@@ -1,7 +1,11 @@
 """Keeping finished trials, under keys that change with all that their outcome depends on."""
 
 import pickle
+import tempfile
 import uuid
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import metadata
 from os import PathLike
 from pathlib import Path
@@ -12,6 +16,7 @@ import torch
 from torch.utils.data import Subset
 
 from nearone.trials.digest import digest
+from nearone.trials.packing import pack
 from nearone.workloads.batches import columns, samples
 from nearone.workloads.randomness import seeded
 from nearone.workloads.workload import Workload
@@ -42,19 +47,6 @@ def _spread_of(data: Any) -> list[str]:
     return [digest(samples(data, [index])) for index in indices]
 
 
-def pack(value: object, what: str) -> bytes:
-    """A pickle that also holds lambdas, and the classes of a script."""
-    from joblib import wrap_non_picklable_objects  # type: ignore[import-untyped]
-
-    try:
-        return pickle.dumps(wrap_non_picklable_objects(value, keep_wrapper=False))
-    except (TypeError, pickle.PicklingError) as error:
-        raise ValueError(
-            f"The trial's {what} must pickle, to be sent or kept: {error}. Create that part where "
-            "it is used, and do not hold on to it. With jobs=1 a workload need not pickle."
-        ) from error
-
-
 class Cache:
     """Outcomes by key: pickles in a folder, or without one in memory."""
 
@@ -65,12 +57,9 @@ class Cache:
     def prepare(self) -> None:
         """Fail now, and not after the first trial."""
         if self._folder:
-            try:
+            with self._writing():
                 self._folder.mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise OSError(
-                    f"Cannot keep trials in {self._folder}: {error.strerror}. Name another folder."
-                ) from error
+                tempfile.TemporaryFile(dir=self._folder).close()
 
     def load(self, keys: list[str]) -> dict[str, Any]:
         """Those that it has."""
@@ -78,19 +67,45 @@ class Cache:
         for key in keys:
             try:
                 content = self._path(key).read_bytes() if self._folder else self._memory[key]
-                found[key] = pickle.loads(content)
+                if _is_intact(content):
+                    found[key] = pickle.loads(content)
             except Exception:  # missing, damaged or of a class that is gone: it runs again
                 continue
         return found
 
     def save(self, key: str, outcome: object) -> None:
         content = pack(outcome, "outcome")
-        if self._folder:  # renamed when whole, as other searches may share the folder
-            partial = self._folder / f"{uuid.uuid4().hex}.partial"
-            partial.write_bytes(content)
-            partial.replace(self._path(key))
-        else:
+        if not self._folder:
             self._memory[key] = content
+            return
+        self.prepare()  # the folder may have been deleted since the search began
+        partial = self._folder / f"{uuid.uuid4().hex}.partial"
+        with self._writing():
+            try:  # renamed when whole, as other searches may share the folder
+                partial.write_bytes(content + _checksum(content))
+                partial.replace(self._path(key))
+            finally:
+                partial.unlink(missing_ok=True)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OSError(
+                f"Cannot keep trials in {self._folder}: {error.strerror}. Name another folder as "
+                "the cache."
+            ) from error
 
     def _path(self, key: str) -> Path:
         return Path(self._folder or "", f"{key[:40]}.pickle")
+
+
+def _checksum(content: bytes) -> bytes:
+    """It follows the pickle, where `pickle.loads` ignores it."""
+    return b"%08x" % zlib.crc32(content)
+
+
+def _is_intact(content: bytes) -> bool:
+    """A damaged number still unpickles. Entries in memory, and 0.1.0's, have no checksum."""
+    return content.endswith(pickle.STOP) or _checksum(content[:-8]) == content[-8:]

@@ -5,6 +5,7 @@ strings happen to be one object.
 """
 
 import hashlib
+import marshal
 import os
 import site
 import sys
@@ -19,6 +20,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+
+from nearone.trials.packing import is_mapped, offset
 
 # Known by nearone's version however it is installed. Their objects hold compiled code.
 _MACHINERY = ("nearone.kernels", "nearone.monitor", "nearone.optim", "nearone.trials")
@@ -41,6 +44,7 @@ class _Walk:
     def __init__(self, files: bool) -> None:
         self.hash, self._files = hashlib.sha256(), files
         self._seen: dict[int, tuple[int, object]] = {}  # holds each object, so no id is reused
+        self._texts: set[str] = set()
 
     def add(self, value: object) -> None:
         waiting = [value]  # a large program's calls go deeper than Python can recurse
@@ -52,7 +56,8 @@ class _Walk:
         kind = type(value)
         if value is None or kind in (bool, int, float, complex, str, bytes, range):
             self._write(kind.__name__, value if kind is bytes else ascii(value).encode())
-            if self._files and kind is str:
+            if self._files and kind is str and value not in self._texts:
+                self._texts.add(value)  # keys and labels repeat in every sample
                 self._file(value)
         elif isinstance(value, np.integer | np.float64):  # a rate from logspace is the same rate
             return (value.item(),)
@@ -78,18 +83,21 @@ class _Walk:
             self.add((status.st_size, status.st_mtime_ns))
 
     def _parts(self, value: Any) -> tuple[Any, ...]:
+        if type(value) is list and value and set(map(type, value)) <= {int, float}:
+            self._write("numbers", marshal.dumps(value, 2))  # a split lists millions of indices
+            return ()
         if type(value) is list:
             return "list", *value
         if type(value) is dict:
             return "dict", *value.items()
         if isinstance(value, Tensor):
             return self._tensor(value)
-        if isinstance(value, np.memmap) and value.filename and value.mode == "r":
-            self._file(value.filename)  # it may be far larger than memory
-            return str(value.filename), value.offset, value.shape, value.strides, value.dtype.str
+        if is_mapped(value):
+            self._file(value.filename)
+            return str(value.filename), offset(value), value.shape, value.strides, value.dtype.str
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             self._write("array", np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
-            return value.shape, str(value.dtype)
+            return (f"{value.shape} {value.dtype.descr}".encode(),)
         if isinstance(value, os.PathLike):
             return "path", os.fspath(value)
         return _code_parts(value) or _state_parts(value)

@@ -2,9 +2,10 @@
 
 import pickle
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib.util import find_spec
 from os import PathLike
 from typing import Any, TypeVar, overload
@@ -13,12 +14,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from nearone.trials.cache import Cache, fingerprint, pack
+from nearone.trials.cache import Cache, fingerprint
 from nearone.trials.digest import digest
+from nearone.trials.packing import pack
 from nearone.trials.training import Result, Training
 from nearone.trials.trial import Trial
 from nearone.workloads.randomness import seeded
-from nearone.workloads.workload import Workload, check_count
+from nearone.workloads.workload import Workload, check_count, check_workload
 
 Outcome = TypeVar("Outcome")
 Procedure = Callable[[Training], Any]
@@ -26,6 +28,27 @@ Procedure = Callable[[Training], Any]
 # Random streams belong to the process, and a Dask worker may run tasks on several threads.
 _ONE_AT_A_TIME = threading.RLock()
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} left{postfix}"
+
+
+@dataclass(eq=False)
+class _Work:
+    """What the trials of one call share. Its digest and its pickle each read all the data."""
+
+    workload: Workload
+    procedure: Procedure
+    threads: int
+    is_local: bool
+
+    @cached_property
+    def digest(self) -> str:
+        with _ONE_AT_A_TIME:
+            return digest(fingerprint(self.workload), self.procedure, self.threads)
+
+    @cached_property
+    def packed(self) -> NDArray[np.uint8]:
+        """As an array, it is mapped into local workers' memory and sent to a cluster one time."""
+        shared = self.workload, self.procedure, self.threads
+        return np.frombuffer(pack(shared, "workload", same_files=self.is_local), np.uint8)
 
 
 class Runner:
@@ -59,6 +82,9 @@ class Runner:
             )
         self.jobs, self.scheduler, self.threads, self.progress = jobs, scheduler, threads, progress
         self._cache = Cache(cache)
+        self._held: dict[tuple[int, int], _Work] | None = None
+        self._serves_one_search = False
+        self._workers = 1
         self.trials_run = 0  # those that were not in the cache
 
     @overload
@@ -90,13 +116,14 @@ class Runner:
         """
         from tqdm import tqdm
 
-        trials = list(trials)
-        self._cache.prepare()
-        with _ONE_AT_A_TIME:
-            common = digest(fingerprint(workload), procedure, self.threads)
+        check_workload(workload)
+        trials, work = list(trials), self._work(workload, procedure)
+        common = id(work) if self._serves_one_search else work.digest
         keys = [digest(common, _canonical(trial)) for trial in trials]
         outcomes = self._cache.load(keys)
         waiting = {key: t for key, t in zip(keys, trials, strict=True) if key not in outcomes}
+        if waiting:
+            self._cache.prepare()
         count, steps_done = len(waiting), 0
         with tqdm(
             total=sum(trial.steps for trial in waiting.values()),
@@ -111,39 +138,59 @@ class Runner:
             def report(steps: int) -> None:
                 bar.update(steps_done + steps - bar.n)
 
-            finished = self._execute(workload, waiting, procedure, report)
-            for number, (key, outcome) in enumerate(finished, start=1):
-                self._cache.save(key, outcome)
-                outcomes[key] = outcome
-                self.trials_run += 1
-                steps_done += waiting[key].steps
-                bar.set_postfix_str(f"{number} of {count} trials done", refresh=False)
-                report(0)
+            # Closed here, so that after an error joblib ends its workers now and not at exit.
+            with closing(self._execute(work, waiting, report)) as finished:
+                for number, (key, outcome) in enumerate(finished, start=1):
+                    self._cache.save(key, outcome)
+                    outcomes[key] = outcome
+                    self.trials_run += 1
+                    steps_done += waiting[key].steps
+                    bar.set_postfix_str(f"{number} of {count} trials done", refresh=False)
+                    report(0)
         return [outcomes[key] for key in keys]
 
+    def _work(self, workload: Workload, procedure: Procedure) -> _Work:
+        work = _Work(workload, procedure, self.threads, is_local=self.scheduler is None)
+        if self._held is None:
+            return work
+        return self._held.setdefault((id(workload), id(procedure)), work)
+
     def _execute(
-        self,
-        workload: Workload,
-        trials: dict[str, Trial],
-        procedure: Procedure,
-        report: Callable[[int], None],
-    ) -> Iterator[tuple[str, Any]]:
+        self, work: _Work, trials: dict[str, Trial], report: Callable[[int], None]
+    ) -> Generator[tuple[str, Any], None, None]:
         """Each key with its outcome, as they finish."""
-        if not trials or (self.scheduler is None and (self.jobs == 1 or len(trials) == 1)):
+        if not trials or (work.is_local and (self.jobs == 1 or len(trials) == 1)):
             for key, trial in trials.items():
-                yield key, _perform(workload, trial, procedure, self.threads, report)
+                yield key, perform(work.workload, trial, work.procedure, work.threads, report)
             return
         import joblib  # type: ignore[import-untyped]
 
-        # Packed here and once: under Dask, joblib waits forever for a task that will not pickle.
-        # As an array, it is mapped into local workers' memory and sent to a cluster one time.
-        work = np.frombuffer(pack((workload, procedure, self.threads), "workload"), np.uint8)
+        # An idle worker is a process all the same. Their number never falls, which would restart
+        # the others.
+        self._workers = max(self._workers, min(joblib.effective_n_jobs(self.jobs), len(trials)))
+        packed = work.packed  # first: under Dask, joblib waits forever for what will not pickle
         with _cluster(self.scheduler):
-            jobs = self.jobs if self.scheduler is None else -1
+            jobs = self._workers if work.is_local else -1
             parallel = joblib.Parallel(jobs, return_as="generator_unordered", batch_size=1)
-            tasks = (joblib.delayed(_perform_packed)(work, *item) for item in trials.items())
+            tasks = (joblib.delayed(_perform_packed)(packed, *item) for item in trials.items())
             for key, outcome in parallel(tasks):
                 yield key, pickle.loads(outcome)
+
+
+@contextmanager
+def searching(runner: Runner | None) -> Iterator[Runner]:
+    """The runner for one search, during which no workload changes, so that each is read once.
+
+    None gives a runner that ends with the search, and so need not read them at all.
+    """
+    if runner is None:
+        runner = Runner()
+        runner._serves_one_search = True
+    outer, runner._held = runner._held, {}
+    try:
+        yield runner
+    finally:
+        runner._held = outer
 
 
 def _canonical(trial: Trial) -> Trial:
@@ -155,16 +202,17 @@ def _canonical(trial: Trial) -> Trial:
 
 def _perform_packed(work: NDArray[np.uint8], key: str, trial: Trial) -> tuple[str, bytes]:
     workload, procedure, threads = pickle.loads(work.data)
-    return key, pack(_perform(workload, trial, procedure, threads), "outcome")
+    return key, pack(perform(workload, trial, procedure, threads), "outcome")
 
 
-def _perform(
+def perform(
     workload: Workload,
     trial: Trial,
     procedure: Procedure,
     threads: int,
     report: Callable[[int], None] | None = None,
 ) -> Any:
+    """One trial in this process, under its seed, past any cache."""
     with _ONE_AT_A_TIME, seeded(trial.seed, workload.device):
         before = torch.get_num_threads()
         torch.set_num_threads(threads)

@@ -12,12 +12,15 @@ from torch import Tensor, nn
 
 from nearone.trials.sampling import batch_indices
 from nearone.trials.trial import Trial
+from nearone.workloads.models import require_a_gradient
 from nearone.workloads.workload import Workload, trainable
 
 Status = Literal["finished", "reached", "diverged", "stopped"]
 Hook = Callable[[int, Tensor], object]
 
-_STEPS_A_REPORT = 16  # also how often an accelerator is made to wait for a look at the loss
+STEPS_A_LOOK = 16  # between reports of progress, and between waits for an accelerator's loss
+# How losses refuse a NaN: torch's checks, a user's `assert`, and NumPy's or Python's arithmetic.
+_REFUSALS = (RuntimeError, ValueError, AssertionError, ArithmeticError)
 
 
 @dataclass(frozen=True)
@@ -106,14 +109,17 @@ class Training:
         on_cpu = torch.device(workload.device).type == "cpu"
         scheduled = trial.schedule != "constant" or trial.warmup > 0
         while self._status is None and (step := self.steps) < trial.steps:
-            start, due = perf_counter(), step % _STEPS_A_REPORT == 0
+            start, due = perf_counter(), step % STEPS_A_LOOK == 0
             loss = self._batch_loss(fetch(next(indices)))
             if loss is None or ((on_cpu or due) and not math.isfinite(loss.item())):
                 self._diverge()
                 return
             for parameter in parameters:  # zero_grad's bookkeeping shows on a small model
                 parameter.grad = None
-            loss.backward()
+            if step or loss.requires_grad:
+                loss.backward()
+            if not step:
+                require_a_gradient(parameter.grad for parameter in parameters)
             if scheduled:
                 for group in optimizer.param_groups:
                     group["lr"] = trial.lr * trial.rate_factor(step)
@@ -134,16 +140,10 @@ class Training:
     def _batch_loss(self, batch: Any) -> Tensor | None:
         """None if the weights are past giving one."""
         try:
-            loss = self.workload.loss_of(self.model, batch)
-        except (RuntimeError, ValueError) as error:
+            return self.workload.loss_of(self.model, batch)
+        except _REFUSALS as error:
             self._blame_weights(error, lambda model: self.workload.loss_of(model, batch))
             return None
-        if not self.steps and not loss.requires_grad:
-            raise ValueError(
-                "The loss does not depend on the model's weights. Compute it from the model that "
-                "loss(model, batch) is given, without detach() or no_grad()."
-            )
-        return loss
 
     def _evaluate(self) -> None:
         def loss_of(model: nn.Module) -> float:
@@ -151,7 +151,7 @@ class Training:
 
         try:
             loss = loss_of(self.model)
-        except (RuntimeError, ValueError) as error:
+        except _REFUSALS as error:
             self._blame_weights(error, loss_of)
             loss = math.inf
         if not math.isfinite(loss):
