@@ -8,11 +8,12 @@ from dataclasses import replace
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import Subset, TensorDataset
 
 import nearone
 from nearone.cli import main
 from nearone.trials import Result, Runner, Trial
+from nearone.trials.sampling import batch_indices
 from nearone.tuning.probes import Sweep
 from nearone.workloads import load_workload
 
@@ -55,6 +56,7 @@ def test_it_widens_to_any_valley_within_one_runs_samples(best):
         (lambda t: math.log(t.lr / 0.01) ** 2, "high", "no validation set"),
         (lambda t: math.log(t.lr / 0.01 / 2**t.seed) ** 2, "medium", "seeds differ"),
         (lambda t: -t.lr if t.lr < 0.02 else math.inf, "medium", "diverged"),
+        (lambda t: math.inf if t.lr == 0.002 else math.log(t.lr / 0.004) ** 2, "low", "at times"),
         (lambda t: 1 / t.lr, "low", "higher start"),
         (lambda t: t.lr, "low", "lower start"),
         (lambda t: 1.0, "low", "starting rate"),
@@ -136,10 +138,53 @@ def test_carrying_to_another_batch_size(optimizer, growth):
     assert advice.for_batch_size(1024).confidence == "low"
 
 
+def first(count, spoilt=None):
+    """The quadratic's first samples, of which one may be NaN."""
+    noise = QUADRATIC.dataset.tensors[0][:count].clone()
+    if spoilt is not None:
+        noise[spoilt] = math.nan
+    return TensorDataset(noise)
+
+
+def test_a_bad_validation_sample_is_named_before_any_probe():
+    runner = valley(0.01)
+    held_out = Subset(first(20, spoilt=17), range(10, 20))
+    with pytest.raises(ValueError, match=r"validation sample 17 \(before any split\)"):
+        nearone.advise(replace(QUADRATIC, validation=held_out), 100, 8, runner=runner)
+    assert runner.samples == 0
+
+
+@pytest.mark.parametrize("what", ["loss", "gradient"])
+def test_a_bad_training_sample_that_only_the_second_seed_meets_is_named(what):
+    def loss(model, batch):
+        clean = model(batch[0].nan_to_num())
+        return clean + (0 * clean + 1 - batch[0].isnan().any().float()).sqrt()
+
+    met = [
+        set(next(batch_indices(200, Trial(lr=0, steps=1, batch_size=20, seed=seed))).tolist())
+        for seed in range(2)
+    ]
+    bad = min(met[1] - met[0])
+    workload = replace(QUADRATIC, dataset=first(200, bad), validation=first(8))
+    workload = workload if what == "loss" else replace(workload, loss=loss)
+    with pytest.raises(ValueError, match=f"{what} is not finite on training sample {bad},"):
+        nearone.advise(workload, 100, 2, start=0.05, runner=Runner(progress=False))
+
+
+def test_a_seed_that_diverges_at_one_step_whatever_the_rate_does_not_lower_the_advice():
+    runner = Landscape(lambda _, t: math.inf if t.seed else math.log(t.lr / 0.004) ** 2)
+    with pytest.raises(ValueError, match="after 100 steps, whatever its rate"):
+        nearone.advise(QUADRATIC, 1000, 8, runner=runner)
+
+
 def test_what_cannot_be_advised_on():
     broken = replace(QUADRATIC, loss=lambda model, batch: model(batch[0]) * math.nan)
+    with pytest.raises(ValueError, match="not finite on every one of a batch"):
+        nearone.advise(replace(broken, eval_batch_size=8, validation=first(8)), 100, 8)
     with pytest.raises(ValueError, match="Every probe diverged"):
-        nearone.advise(broken, 100, 8)
+        nearone.advise(QUADRATIC, 100, 8, runner=Landscape(lambda *_: math.inf))
+    with pytest.raises(TypeError, match="load_workload"):
+        nearone.advise("quadratic", 100, 8)
     with pytest.raises(ValueError, match="at least 20"):
         nearone.advise(QUADRATIC, 10, 8)
     with pytest.raises(ValueError, match="above 0"):
@@ -151,13 +196,33 @@ import dataclasses
 from nearone.workloads import load_workload
 
 mine = dataclasses.replace(load_workload("quadratic"), name="<img src=x>")
+raising = dataclasses.replace(mine, loss=lambda model, batch: int("x"))
 """
 
 
-def test_the_command_draws_the_probes_and_resumes(tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def own(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.chdir(tmp_path)
     (tmp_path / "own.py").write_text(OWN)
+
+
+@pytest.mark.usefixtures("own")
+@pytest.mark.parametrize(
+    ("out", "message"),
+    [
+        ("page.html", "own.py, line 6: invalid literal"),
+        ("own.py/page.html", "Name another --out"),
+        (".", "Name another --out"),
+    ],
+)
+def test_the_command_checks_its_page_first_and_locates_an_error(out, message, capsys):
+    assert main(["advise", "own.py:raising", "--out", out]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("own")
+def test_the_command_draws_the_probes_and_resumes(tmp_path, capsys):
     command = ["advise", "own.py:mine", "--steps=200", "--jobs=1", "--carry-to=128"]
     assert main(command) == 0
     first = capsys.readouterr()

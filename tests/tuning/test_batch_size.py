@@ -217,6 +217,15 @@ def test_a_target_that_only_one_size_reaches_is_unresolved():
     result = search(replace(plain, loss=fussy))
     assert (result.status, result.value, result.missed) == ("unresolved", None, (2, 16))
     assert "No rate reached the target at batch 2, 16" in str(result)
+    assert "loss is not finite on" in result.reason
+
+
+def test_a_bad_sample_is_named_and_not_called_an_unreachable_target():
+    plain, held_out = quadratic(64), TensorDataset(torch.zeros(8))
+    plain.dataset.tensors[0][5] = math.nan
+    spoilt = replace(plain, loss=lambda m, batch: plain.loss(m, batch) + batch[0].mean())
+    with pytest.raises(ValueError, match="training sample 5,"):
+        search(replace(spoilt, validation=held_out), max_steps=64)
 
 
 def test_warns_of_a_target_a_few_steps_away():
@@ -269,7 +278,7 @@ def test_the_interval_holds_the_truth_about_nine_times_in_ten():
         ({"max_batch_size": 64.5}, "max_batch_size"),
         ({"min_batch_size": 32, "max_batch_size": 64}, "max_batch_size is 64"),
         ({"workload": quadratic(samples=4)}, "data set is 4"),
-        ({"workload": quadratic(scale=math.inf)}, "not finite before the first step"),
+        ({"workload": quadratic(scale=math.inf)}, "untrained model's loss is not finite"),
         ({"optimizer": "adam"}, "Choose from"),
         ({"keywords": {"weight_decay": -1}}, "weight_decay"),
         ({"betas": (0.9, 1.5)}, "beta"),

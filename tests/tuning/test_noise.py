@@ -80,10 +80,39 @@ def test_it_leaves_the_model_and_counts_dropout_only_when_asked():
     assert model[1].weight.grad.sum() == 8
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_single_samples_give_exact_figures_through_a_squeeze(dtype):
+    def loss(model, batch):
+        return model(batch[0]).squeeze().real.cumsum(0)[-1] / len(batch[0])
+
+    rows = torch.randn(20, 3, dtype=dtype, generator=torch.Generator().manual_seed(0))
+    model = nn.Linear(3, 1, bias=False, dtype=dtype)
+    noise = gradient_noise(Workload(lambda: model, TensorDataset(rows), loss), model)
+    assert noise.variance == pytest.approx(rows.var(0, correction=0).sum().item(), rel=1e-5)
+    assert str(noise).count("(exact)") == 3
+
+
+def test_batch_normalisation_in_train_mode_gets_whole_batches_and_is_never_exact():
+    model, sizes = nn.Sequential(nn.Linear(20, 2), nn.BatchNorm1d(2)), set()
+
+    def loss(model, batch):
+        sizes.add(len(batch[0]))
+        return model(*batch).exp().mean()
+
+    workload = replace(QUADRATIC, loss=loss, dataset=Subset(QUADRATIC.dataset, range(320)))
+    assert not gradient_noise(workload, model, train_mode=True).exact_gradient
+    assert sizes == {32}
+
+
 def test_bad_input():
     with pytest.raises(ValueError, match="not finite"):
         gradient_noise(QUADRATIC, quadratic_at(float("nan"))[0])
     with pytest.raises(ValueError, match="at least 16"):
         gradient_noise(QUADRATIC, QUADRATIC.build(), samples=4)
+    model = QUADRATIC.build()
+    with pytest.raises(ValueError, match="which is a copy"):
+        gradient_noise(replace(QUADRATIC, loss=lambda _, batch: model(*batch)), model)
+    with pytest.raises(TypeError, match="Workload"):
+        gradient_noise(model, QUADRATIC)
     with pytest.raises(TypeError, match="Module"):
         gradient_noise(QUADRATIC, QUADRATIC.model)

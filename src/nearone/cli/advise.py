@@ -4,7 +4,13 @@ import argparse
 from pathlib import Path
 from typing import get_args
 
-from nearone.cli.options import add_trial_arguments, workload_and_runner
+from nearone.cli.options import (
+    add_trial_arguments,
+    check_out,
+    locating_errors,
+    workload_and_runner,
+    writing_out,
+)
 from nearone.report.advice import advice_summary, write_advice
 from nearone.report.text import printable
 from nearone.trials import OPTIMIZERS, Schedule
@@ -38,26 +44,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.carry_to is not None:
         check_count("--carry-to", args.carry_to)
-    workload, runner = workload_and_runner(args)
-    advice = advise(
-        workload,
-        args.steps,
-        args.batch_size,
-        optimizer=args.optimizer,
-        betas=args.betas and tuple(args.betas),
-        keywords=None if args.weight_decay is None else {"weight_decay": args.weight_decay},
-        schedule=args.schedule,
-        warmup=args.warmup,
-        start=args.start,
-        seed=args.seed,
-        runner=runner,
-    )
+    check_out(args.out)
+    with locating_errors(args.workload):
+        workload, runner = workload_and_runner(args)
+        advice = advise(
+            workload,
+            args.steps,
+            args.batch_size,
+            optimizer=args.optimizer,
+            betas=args.betas and tuple(args.betas),
+            keywords=None if args.weight_decay is None else {"weight_decay": args.weight_decay},
+            schedule=args.schedule,
+            warmup=args.warmup,
+            start=args.start,
+            seed=args.seed,
+            runner=runner,
+        )
     print(advice_summary(advice))
     if args.carry_to is not None:
         print(f"\n{advice.for_batch_size(args.carry_to)}")
-    try:
+    with writing_out(args.out):
         write_advice(advice, workload.name, args.out)
-    except OSError as error:
-        raise OSError(f"Cannot write {args.out}: {error.strerror}. Name another --out.") from error
     print(f"\nProbes: {printable(str(args.out))}")
     return 0

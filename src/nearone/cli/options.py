@@ -1,11 +1,17 @@
-"""The options of every command that runs trials: what to train, and where."""
+"""The options of every command that runs trials: what to train, where, and to what page."""
 
 import argparse
+import re
+import tempfile
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
+from nearone.record import belongs_to_record
 from nearone.trials import Runner
 from nearone.workloads import BUILT_IN, Workload, load_workload
 
@@ -34,6 +40,38 @@ def add_trial_arguments(parser: argparse.ArgumentParser, default: str | None = N
         help="keeps finished trials, so that a search resumes (default: %(default)s)",
     )
     add("--quiet", action="store_true", help="show no progress")
+
+
+def check_out(path: Path) -> None:
+    """Fail now, and not after the trials."""
+    if belongs_to_record(path):
+        raise ValueError(f"{path} is part of a run's record. Name another file with --out.")
+    with writing_out(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab") if path.exists() else tempfile.TemporaryFile(dir=path.parent):
+            pass
+
+
+@contextmanager
+def writing_out(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(f"Cannot write {path}: {error.strerror}. Name another --out.") from error
+
+
+@contextmanager
+def locating_errors(workload: str) -> Iterator[None]:
+    """A command prints these errors without a traceback, so add the line in the user's file."""
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        file = workload.rpartition(":")[0]
+        trace = "".join(traceback.format_exception(error))  # a worker's frames come only as text
+        lines = re.findall(rf'File "{re.escape(str(Path(file).resolve()))}", line (\d+)', trace)
+        if not lines:
+            raise
+        raise ValueError(f"{file}, line {lines[-1]}: {error}") from error
 
 
 def workload_and_runner(args: argparse.Namespace) -> tuple[Workload, Runner]:

@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
-from nearone.trials import Result, Runner, Trial
+from nearone.trials import Result, Runner, Trial, searching
 from nearone.tuning.advice import default_of
 from nearone.tuning.batch_size_clock import time_steps
 from nearone.tuning.batch_size_fit import Knee
-from nearone.tuning.batch_size_race import Racer, lowest_loss
+from nearone.tuning.batch_size_race import Racer, lowest_loss, steps_to_target
 from nearone.tuning.batch_size_result import BatchPoint, CriticalBatchSize, Status
 from nearone.tuning.batch_size_search import FIRST_STEPS, Search
-from nearone.workloads.workload import Workload, check_count
+from nearone.tuning.diagnosis import require_a_finite_start
+from nearone.workloads.workload import Workload, check_count, check_workload
 
 
 def critical_batch_size(
@@ -45,8 +46,7 @@ def critical_batch_size(
         eval_samples: the loss is taken on at most this many samples; None is all.
         runner: for a cache, parallel trials or silence.
     """
-    if not isinstance(workload, Workload):
-        raise TypeError(f"workload must be a nearone.Workload, not {type(workload).__name__}.")
+    check_workload(workload)
     if not isinstance(target_loss, Real) or not math.isfinite(target_loss):
         raise ValueError(f"target_loss must be a finite number; got {target_loss!r}.")
     check_count("max_steps", max_steps, FIRST_STEPS)
@@ -64,18 +64,21 @@ def critical_batch_size(
         eval_samples=eval_samples,
         target_loss=float(target_loss),
     )
-    racer = Racer(workload, runner or Runner())
-    search = Search(racer, template, min_batch_size, largest, repeats)
-    first = search.hunt(default_of(optimizer, "lr"), max_steps)
+    require_a_finite_start(workload, template)
+    with searching(runner) as runner:
+        racer = Racer(workload, runner)
+        search = Search(racer, template, min_batch_size, largest, repeats)
+        first = search.hunt(default_of(optimizer, "lr"), max_steps)
+        if steps_to_target(first):
+            search.climb(first)
     curve: tuple[BatchPoint, ...] = ()
     fit, timed_samples = None, 0
-    if first.status == "reached" and first.steps:
-        search.climb(first)
+    if search.winners:
         fit = search.fit()
         status, reason = _place_of(fit, search)
         curve, timed_samples = _timed_curve(search)
     else:
-        status, reason = _why_no_curve(first, racer.results)
+        status, reason = _why_no_curve(first, racer)
     return CriticalBatchSize(
         status=status,
         reason=reason,
@@ -112,8 +115,10 @@ def _timed_curve(search: Search) -> tuple[tuple[BatchPoint, ...], int]:
     return tuple(BatchPoint(*point) for point in points), samples
 
 
-def _why_no_curve(last: Result, results: list[Result]) -> tuple[Status, str]:
-    start, lowest = last.curve[0][1], min(map(lowest_loss, results))
+def _why_no_curve(last: Result, racer: Racer) -> tuple[Status, str]:
+    start, lowest = last.curve[0][1], min(map(lowest_loss, racer.results))
+    if last.diverged and racer.fault:
+        raise ValueError(racer.fault)
     if not last.steps and last.diverged:
         raise ValueError(
             "The loss is not finite before the first step. Check the model, the data and the loss."
@@ -148,7 +153,7 @@ def _place_of(knee: Knee | None, search: Search) -> tuple[Status, str]:
             + ("Lower min_batch_size, or choose" if bottom > 1 else "Choose")
             + " a lower target_loss."
         )
-    return "unresolved", (
+    return "unresolved", search.racer.fault or (
         "Too few batch sizes reached the target to place the knee. It may be at the edge of what "
         "this model can reach: raise target_loss, or repeats."
     )

@@ -11,7 +11,8 @@ from time import perf_counter
 import torch
 from torch import Tensor
 
-from nearone.trials import Runner, Training, Trial
+from nearone.trials import Training, Trial
+from nearone.trials.runner import perform
 from nearone.workloads.workload import Workload
 
 _FEWEST_STEPS, _MOST_STEPS = 4, 32
@@ -31,9 +32,8 @@ def time_steps(workload: Workload, trials: list[Trial]) -> tuple[list[float], in
         )
         for trial in trials
     ]
-    runner = Runner(threads=torch.get_num_threads(), progress=False)
-    samples = sum(trial.steps * trial.batch_size for trial in short)
-    return runner.run(workload, short, _step_seconds), samples
+    seconds = [perform(workload, trial, _step_seconds, torch.get_num_threads()) for trial in short]
+    return seconds, sum(trial.steps * trial.batch_size for trial in short)
 
 
 def _step_seconds(training: Training) -> float:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from nearone.trials import Result, Runner, Trial
+from nearone.tuning.diagnosis import fault_behind
 from nearone.workloads.workload import Workload
 
 _EVALUATIONS = 16  # in a run of the expected length
@@ -36,15 +37,25 @@ def rank(result: Result) -> tuple[float, float, float]:
 
 @dataclass
 class Racer:
-    """Runs the races of one search, and keeps every result for the bill."""
+    """Runs the races of one search, and keeps every result for the bill.
+
+    `fault` says why every rate diverged in the last race where the data or the loss was to blame.
+    """
 
     workload: Workload
     runner: Runner
     results: list[Result] = field(default_factory=list)
+    fault: str | None = None
 
     def race(self, trial: Trial) -> Result:
         """The best result from doubling or halving the trial's rate for as long as that helps."""
-        (best,) = self.run([trial])
+        before = len(self.results)
+        best = self._best_from(trial)
+        self.fault = fault_behind(self.workload, self.results[before:]) or self.fault
+        return best
+
+    def _best_from(self, trial: Trial) -> Result:
+        (best,) = self._run([trial])
         if not best.steps:  # decided before any step, so no rate can differ
             return best
         factors = [0.5, 2.0]
@@ -52,13 +63,13 @@ class Racer:
             # A rival that outlasts the leader has lost, so it is stopped there.
             steps = best.steps if best.status == "reached" else trial.steps
             rivals = [replace(trial, lr=best.trial.lr * factor, steps=steps) for factor in factors]
-            winner = min(best, *self.run(rivals), key=rank)
+            winner = min(best, *self._run(rivals), key=rank)
             if winner is best:
                 break
             best, factors = winner, [winner.trial.lr / best.trial.lr]
         return best
 
-    def run(self, trials: list[Trial]) -> list[Result]:
+    def _run(self, trials: list[Trial]) -> list[Result]:
         label = f"{self.workload.name}, batch {trials[0].batch_size}"
         results = self.runner.run(self.workload, trials, label=label)
         self.results += results

@@ -8,21 +8,24 @@ n_i and mean gradient g_i, and the overall mean ḡ, these are unbiased:
 The sums are Welford's, so that memory holds a few gradients and not G.
 """
 
-import copy
 import math
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
+from nearone.workloads.models import copy_of, gradient_of, in_eval_mode
 from nearone.workloads.randomness import seeded
-from nearone.workloads.workload import Workload, check_count, gradient_of
+from nearone.workloads.workload import Workload, check_count, check_workload, trainable
 
 _GROUPS = 512  # enough for σ² to 6%, even if all the noise lies along one direction
-_FEWEST_SAMPLES = 16
+_FEWEST_SAMPLES, _FEWEST_GROUPS = 16, 8
+_NORMALISED_TOGETHER = 32  # a usual batch, where batch normalisation sees a group as one
 _RESOLVED_AT = 2.0  # standard errors above zero
 _ROUNDING = 1e-6  # what float32 leaves of gradients that cancel, relative to their size
 
@@ -73,7 +76,12 @@ class GradientNoise:
         return spread / self.gradient_square
 
     def __str__(self) -> str:
-        lines = [f"variance σ²: {self.variance:.4g} ± {self.variance_error:.2g} (estimate)"]
+        def line(name: str, value: float | None, error: float | None) -> str:
+            if self.exact_gradient and not error:
+                return f"{name}: {value:.4g} (exact)"
+            return f"{name}: {value:.4g} ± {error:.2g} (estimate)"
+
+        lines = [line("variance σ²", self.variance, self.variance_error)]
         if not self.resolved:
             why = (
                 "the full gradient is zero, to rounding"
@@ -82,9 +90,8 @@ class GradientNoise:
                 f"cannot be told from zero with {self.samples_used:,} samples; give more"
             )
             return "\n".join([*lines, f"gradient norm and noise scale: unresolved, as {why}"])
-        error = "(exact)" if self.exact_gradient else f"± {self.gradient_norm_error:.2g} (estimate)"
-        lines.append(f"gradient norm ‖∇f‖: {self.gradient_norm:.4g} {error}")
-        lines.append(f"noise scale σ²/‖∇f‖²: {self.scale:.4g} ± {self.scale_error:.2g} (estimate)")
+        lines.append(line("gradient norm ‖∇f‖", self.gradient_norm, self.gradient_norm_error))
+        lines.append(line("noise scale σ²/‖∇f‖²", self.scale, self.scale_error))
         return "\n".join(lines)
 
 
@@ -104,8 +111,9 @@ def gradient_noise(
         samples: the most to use. With the whole data set, ‖∇f‖ is exact.
         seed: chooses the samples.
         train_mode: count the noise of dropout too. Batch normalisation then ties the samples of
-            a group together, and σ² is only approximate.
+            a group of about 32 together, and σ² is only approximate.
     """
+    check_workload(workload)
     check_count("samples", samples, _FEWEST_SAMPLES)
     check_count("seed", seed, 0)
     if not isinstance(model, nn.Module):
@@ -114,39 +122,67 @@ def gradient_noise(
     if size < _FEWEST_SAMPLES:
         raise ValueError(f"The data set has {size} samples; errors need {_FEWEST_SAMPLES}.")
     used = min(samples, size)
-    count = min(used, max(_GROUPS, math.ceil(used / workload.eval_batch_size)))
     chosen = torch.from_numpy(np.random.default_rng(seed).choice(size, used, replace=False))
-    groups, fetch = chosen.tensor_split(count), workload.fetcher()
-    model = copy.deepcopy(model).to(workload.device).train(train_mode)
+    model = copy_of(model).to(workload.device).train()
+    mode = nullcontext() if train_mode else in_eval_mode(model)
+    with seeded(seed, workload.device), torch.enable_grad(), mode:
+        gradient = _Gradient(workload, model)
+        if any(isinstance(m, _BatchNorm) and m.training for m in model.modules()):
+            population, smallest = math.inf, _NORMALISED_TOGETHER
+        elif gradient.repeats(chosen[: workload.eval_batch_size]):
+            population, smallest = size, 1
+        else:  # with augmentation or dropout, the data set is not all there is to draw from
+            population, smallest = math.inf, 2
+        count = min(max(used // smallest, _FEWEST_GROUPS), _GROUPS)
+        groups = chosen.tensor_split(max(count, math.ceil(used / workload.eval_batch_size)))
+        return _estimate(((len(group), gradient(group)) for group in groups), population)
 
-    def gradient(group: Tensor) -> Tensor:
-        parts = gradient_of(workload.loss_of(model, fetch(group)), model)
-        flat = torch.cat([part.flatten() for part in parts])
-        return (flat.cpu() if flat.is_mps else flat).double()
 
-    with seeded(seed, workload.device), torch.enable_grad():
-        # With augmentation or dropout, the data set is no longer all there is to draw from.
-        first, again = (gradient(chosen[: workload.eval_batch_size]) for _ in range(2))
-        repeatable = (first - again).norm() <= 1e-4 * first.norm()
-        gradients = ((len(group), gradient(group)) for group in groups)
-        return _estimate(gradients, population=size if repeatable else math.inf)
+class _Gradient:
+    """The mean gradient of some samples, as one float64 vector that the next call overwrites."""
+
+    def __init__(self, workload: Workload, model: nn.Module) -> None:
+        self._workload, self._model = workload, model
+        self._fetch, self._parameters = workload.fetcher(), trainable(model)
+        device = torch.device(workload.device)
+        device = torch.device("cpu") if device.type == "mps" else device  # it has no float64
+        self._vector = torch.empty(0, dtype=torch.float64, device=device)
+
+    def __call__(self, indices: Tensor) -> Tensor:
+        indices = indices if len(indices) > 1 else self._workload.batch_of_one(indices)
+        loss = self._workload.loss_of(self._model, self._fetch(indices))
+        parts = gradient_of(loss, self._parameters)
+        flat = torch.cat([(_real(part) if part.is_complex() else part).flatten() for part in parts])
+        return self._vector.resize_(len(flat)).copy_(flat)
+
+    def repeats(self, indices: Tensor) -> bool:
+        first = self(indices).clone()
+        return bool((first - self(indices)).norm() <= 1e-4 * first.norm())
+
+
+def _real(gradient: Tensor) -> Tensor:
+    return torch.view_as_real(gradient.resolve_conj())
 
 
 def _estimate(gradients: Iterable[tuple[int, Tensor]], population: float) -> GradientNoise:
-    """From each group's size and mean gradient."""
+    """From each group's size and mean gradient. In place: a new vector costs more than a group."""
     spreads, overlaps = [], []
     mean, used = torch.zeros(()), 0
     for size, gradient in gradients:
-        if not gradient.isfinite().all():
+        mean = mean if used else torch.zeros_like(gradient)
+        overlap = gradient.dot(mean).item()
+        change = gradient.sub_(mean)
+        square = change.dot(change).item()
+        if not math.isfinite(square):
             raise ValueError(
-                "The gradient at these weights is not finite. Measure before the run diverges."
+                "The gradient at these weights is not finite. Measure before the run diverges, "
+                "and look for NaN or infinite values in the data."
             )
-        change = gradient - mean
         if used:
-            spreads.append(size * used / (size + used) * change.dot(change).item())
-            overlaps.append(gradient.dot(mean).item())
+            spreads.append(size * used / (size + used) * square)
+            overlaps.append(overlap)
         used += size
-        mean = mean + change * (size / used)
+        mean.add_(change, alpha=size / used)
     groups, spread = len(spreads) + 1, fmean(spreads)
     # ‖ḡ‖² errs by twice the error of ḡ along ḡ. The later groups show that against a settled mean.
     along = stdev(overlaps[groups // 2 :]) / math.sqrt(groups)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from nearone.trials import Result, Runner, Trial
+from nearone.tuning.diagnosis import fault_behind
 from nearone.workloads import Workload
 
 
@@ -34,10 +35,14 @@ class Sweep:
     def seeds(self) -> list[int]:
         return sorted({result.trial.seed for result in self.results})
 
-    def losses(self, seed: int | None = None) -> dict[float, float]:
-        """By rising rate, for one seed: by default the first."""
+    def of_seed(self, seed: int | None = None) -> list[Result]:
+        """By default those of the first."""
         seed = self.seeds[0] if seed is None else seed
-        return dict(sorted((r.trial.lr, r.loss) for r in self.results if r.trial.seed == seed))
+        return [result for result in self.results if result.trial.seed == seed]
+
+    def losses(self, seed: int | None = None) -> dict[float, float]:
+        """By rising rate."""
+        return dict(sorted((result.trial.lr, result.loss) for result in self.of_seed(seed)))
 
     def best(self, seed: int | None = None) -> float:
         """The rate with the least loss. Of equals, such as diverged ones, the smallest."""
@@ -87,6 +92,8 @@ class Prober:
         results = self.runner.run(workload, trials, label=label)
         sweep.results += results
         self.spent += sum(result.steps for result in results)
+        if fault := fault_behind(workload, sweep.of_seed(short.seed)):
+            raise ValueError(fault)
 
     def widen(
         self, sweep: Sweep, workload: Workload, factor: float, keep: int = 0, repeat: int = 0

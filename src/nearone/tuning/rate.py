@@ -15,10 +15,11 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Subset
 
-from nearone.trials import Runner, Schedule, Trial
+from nearone.trials import Result, Runner, Schedule, Trial, searching
 from nearone.tuning.advice import Advice, Confidence, default_of
+from nearone.tuning.diagnosis import require_a_finite_start
 from nearone.tuning.probes import Prober, Sweep, rounded
-from nearone.workloads.workload import Workload, check_count
+from nearone.workloads.workload import Workload, check_count, check_workload
 
 _SCOUTS_A_RUN, _PROBES_A_RUN = 20, 10
 # A run's best rate over that of a probe a tenth as long was 0.5 to 1.2 on the design workloads.
@@ -51,6 +52,7 @@ def advise(
         seed: that of the first probes. Their repeats take the next.
         runner: where the probes run and are kept; by default here, and not on disk.
     """
+    check_workload(workload)
     check_count("steps", steps, _SCOUTS_A_RUN)
     run = Trial(
         lr=0.0,
@@ -66,8 +68,10 @@ def advise(
     start = default_of(optimizer, "lr") if start is None else start
     if not 0 < start < math.inf:
         raise ValueError(f"start must be a rate above 0, got {start}.")
-    prober = Prober(replace(run, lr=start), runner or Runner())
-    sweeps, deciding = _search(prober, workload)
+    require_a_finite_start(workload, run)
+    with searching(runner) as runner:
+        prober = Prober(replace(run, lr=start), runner)
+        sweeps, deciding = _search(prober, workload)
 
     responds = len({result.loss for result in deciding.results}) > 1
     low, high = _bracket(deciding) if responds else (None, None)
@@ -101,12 +105,12 @@ def _search(prober: Prober, workload: Workload) -> tuple[list[Sweep], Sweep]:
     scouts = Sweep("Scouting")
     prober.probe(scouts, workload, run.steps // _SCOUTS_A_RUN, [run.lr * 4**k for k in range(3)])
     prober.widen(scouts, workload, 4, keep=4 * length)
-    _require_a_finite_loss(scouts)
+    _require_a_finite_loss(scouts.results)
 
     probes, centre = Sweep("Probing"), scouts.optimum()
     prober.probe(probes, workload, length, [centre / 2, centre, centre * 2])
     prober.widen(probes, workload, 2)
-    _require_a_finite_loss(probes)
+    _require_a_finite_loss(probes.results)
     sweeps, deciding, probed = [scouts, probes], probes, workload
 
     if _may_overfit(workload, run) and prober.affords(2 * length):
@@ -125,6 +129,8 @@ def _search(prober: Prober, workload: Workload) -> tuple[list[Sweep], Sweep]:
     if below and above and prober.affords(3 * length):
         prober.probe(deciding, probed, length, [below, deciding.best(), above], repeat=1)
         prober.widen(deciding, probed, 2, repeat=1)
+        if _common_end(repeats := deciding.of_seed(run.seed + 1)) is not None:
+            _require_a_finite_loss(repeats)
     return sweeps, deciding
 
 
@@ -143,12 +149,21 @@ def _miniature(workload: Workload, seed: int) -> Workload:
     return replace(workload, dataset=Subset(workload.dataset, chosen.tolist()))
 
 
-def _require_a_finite_loss(sweep: Sweep) -> None:
-    if all(result.diverged for result in sweep.results):
+def _require_a_finite_loss(results: list[Result]) -> None:
+    if all(result.diverged for result in results):
+        steps = _common_end(results)
+        when = "" if steps is None else f" after {steps:,} steps, whatever its rate"
         raise ValueError(
-            f"Every probe diverged, down to a rate of {min(sweep.losses()):g}. Look for NaN or "
-            "infinite values in the data and in the untrained model's loss."
+            f"Every probe diverged{when}, down to a rate of "
+            f"{min(result.trial.lr for result in results):g}. Look for what makes the loss NaN or "
+            "infinite at times, such as a random mask or augmentation that leaves nothing."
         )
+
+
+def _common_end(results: list[Result]) -> int | None:
+    """The steps that they all took. Rates that are too high do not diverge in step."""
+    ends = {result.steps for result in results}
+    return ends.pop() if len(ends) == 1 else None
 
 
 def _bracket(sweep: Sweep) -> tuple[float | None, float | None]:
@@ -176,5 +191,7 @@ def _doubts(
         yield "medium", "The probes ran on one seed only."
     elif (apart := max(optima) / min(optima)) > 1.5:
         yield "low" if apart > 3 else "medium", f"Two seeds differ by a factor {apart:.1f}."
+    if any(r.diverged and r.trial.lr < sweep.best(r.trial.seed) for r in sweep.results):
+        yield "low", "A probe diverged below the best rate. Look for a loss that is NaN at times."
     if any(r.diverged and r.trial.lr == high for r in sweep.results):
         yield "medium", f"A probe at {high:g} diverged. A warm-up or clipping may make this safer."
