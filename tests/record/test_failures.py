@@ -85,7 +85,8 @@ def test_a_file_cut_at_any_byte_gives_a_prefix(record, name):
         file.write_bytes(data[:size])
         counts.append(count_entries(record))
     assert counts == sorted(counts)
-    assert counts[-2] < counts[-1] == 15
+    needed = len(data) - name.endswith(".txt")  # a line is whole without its newline
+    assert counts[needed - 1] < counts[needed] == counts[-1] == 15
     assert len(set(counts)) == (2 if name == "log-names.txt" else 4)
 
 
@@ -93,6 +94,17 @@ def test_a_file_cut_at_any_byte_gives_a_prefix(record, name):
 def test_a_tail_of_zeros_is_a_torn_tail(record, name):
     file = record / "segment-1" / name
     file.write_bytes(file.read_bytes() + bytes(100))
+    assert count_entries(record) == 15
+    data = file.read_bytes()
+    for size in range(len(data) - 140, len(data) - 100, 3):
+        file.write_bytes(data[: max(size, 0)].ljust(len(data), b"\0"))
+        count_entries(record)
+
+
+@pytest.mark.parametrize("ending", [b"\r\n", b"\r", b" \n\n"])
+def test_text_files_open_with_other_line_endings(record, ending):
+    for file in record.glob("*/*.txt"):
+        file.write_bytes(file.read_bytes().replace(b"\n", ending))
     assert count_entries(record) == 15
 
 
@@ -128,6 +140,23 @@ def test_missing_parts_are_named(record):
         load_run(record)
     with pytest.raises(FileNotFoundError, match="holds no run"):
         load_run(record / "segment-2")
+
+
+def test_a_folder_of_runs_points_to_one(record):
+    with pytest.raises(FileNotFoundError, match="a run inside it, such as"):
+        load_run(record.parent)
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        load_run(record / "absent")
+
+
+def test_a_writer_whose_folder_was_replaced_leaves_the_new_run_alone(tmp_path):
+    with closing(RecordWriter.create(tmp_path / "run", {}, "old")) as old:
+        shutil.rmtree(tmp_path / "run")
+        with closing(RecordWriter.create(tmp_path / "run", {}, "new")) as new:
+            record_steps(new, 1, 3)
+        with pytest.warns(RuntimeWarning, match="deleted or moved"):
+            old.write_window({"first_step": 1, "step": 500})
+    assert count_entries(tmp_path / "run") == 15
 
 
 @pytest.mark.parametrize("use", [load_run, check_writable])

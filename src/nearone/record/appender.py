@@ -6,6 +6,8 @@ from collections import Counter, deque
 from contextlib import suppress
 from pathlib import Path
 
+from nearone.record.segment import HEADER
+
 BACKLOG_LIMIT = 16 * 2**20
 _ENTRY_OVERHEAD = 128  # what Python spends on a queued entry besides its data
 _OPEN_FLAGS = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
@@ -16,6 +18,7 @@ class Appender:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._header = (folder / HEADER).read_bytes()
         self._descriptors: dict[str, int] = {}
         self._sizes: Counter[str] = Counter()
         self._backlog: deque[tuple[str, bytes]] = deque()
@@ -30,6 +33,13 @@ class Appender:
             self._backlog.append((name, data))
             self._backlog_bytes += len(data) + _ENTRY_OVERHEAD
             self._drain()
+
+    def has_lost_its_folder(self) -> bool:
+        """Whether that was deleted, moved or replaced. Open files would go on taking data."""
+        try:
+            return (self._folder / HEADER).read_bytes() != self._header
+        except OSError as error:  # any other failure may pass
+            return isinstance(error, FileNotFoundError)
 
     def close(self) -> None:
         self._drain()
@@ -56,6 +66,8 @@ class Appender:
 
     def _write(self, name: str, data: bytes) -> None:
         if name not in self._descriptors:
+            if self.has_lost_its_folder():  # the path may be another run's by now
+                raise FileNotFoundError("it was deleted or moved")
             self._descriptors[name] = os.open(self._folder / name, _OPEN_FLAGS, 0o666)
         descriptor = self._descriptors[name]
         # A failed try leaves a torn tail, which the next one covers with the same bytes.

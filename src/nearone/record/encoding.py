@@ -15,6 +15,7 @@ _WORD = 8
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 _CRC_PREFIX = len("01234567 ")
 _ROWS_IN_CACHE = 4096
+_PADDING = b" \t\r\n\0"  # what git, an editor or a power cut may leave after a line
 
 
 def encode_line(value: Any) -> bytes:
@@ -24,15 +25,14 @@ def encode_line(value: Any) -> bytes:
 
 def decode_lines(data: bytes, file: Path) -> list[bytes]:
     """The verified JSON text of each line, left unparsed. A torn last line is dropped."""
-    *lines, tail = data.split(b"\n")
     texts, offset = [], 0
-    for number, line in enumerate(lines, start=1):
-        if not _is_intact(line):
+    for number, whole in enumerate(data.splitlines(keepends=True), start=1):
+        line = whole.rstrip(_PADDING)
+        if _is_intact(line):
+            texts.append(line[_CRC_PREFIX:])
+        elif line and (whole.endswith((b"\r", b"\n")) or not _may_be_torn(line)):
             raise damaged(file, f"line {number} fails its checksum", offset)
-        texts.append(line[_CRC_PREFIX:])
-        offset += len(line) + 1
-    if not _may_be_torn(tail):
-        raise damaged(file, f"line {len(lines) + 1} has lost its newline", offset)
+        offset += len(whole)
     return texts
 
 
@@ -52,12 +52,14 @@ def decode_rows(data: bytes, start: int, width: int, file: Path) -> NDArray[np.f
     for first in range(0, count, _ROWS_IN_CACHE):
         block = words[first : first + _ROWS_IN_CACHE]
         columns[:, first : first + len(block)] = block[:, :-1].view("<f8").T
-        wrong = np.flatnonzero(_row_checksums(block[:, :-1]) != block[:, -1])
+        checksums = _row_checksums(block[:, :-1])
+        wrong = np.flatnonzero(checksums != block[:, -1])
         if len(wrong):
             row = first + int(wrong[0])
             offset = start + row * row_bytes
             # After a power cut, file systems may show the part never written as zeros.
-            if data[offset + row_bytes - _WORD :].strip(b"\0"):
+            written = data[offset + row_bytes - _WORD :].rstrip(b"\0")
+            if not int(checksums[wrong[0]]).to_bytes(_WORD, "little").startswith(written):
                 raise damaged(file, f"row {row + 1} fails its checksum", offset)
             return columns[:, :row]
     return columns
@@ -79,7 +81,7 @@ def _is_intact(line: bytes) -> bool:
 
 def _may_be_torn(tail: bytes) -> bool:
     """A torn line stops short; one that runs on past the end of its JSON is damaged."""
-    text = tail[_CRC_PREFIX:].rstrip(b"\0").decode("latin-1")
+    text = tail[_CRC_PREFIX:].decode("latin-1")
     try:
         return json.JSONDecoder().raw_decode(text)[1] == len(text)
     except ValueError:

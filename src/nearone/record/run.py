@@ -2,8 +2,11 @@
 
 import json
 import math
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +37,16 @@ class _Span:
                 tables.append({name: column[start:stop] for name, column in table.items()})
         return tables
 
+    def logs(self) -> Iterator[tuple[str, NDArray[np.int64], NDArray[np.float64]]]:
+        """Each logged name with its steps and values, in the order of writing."""
+        indices, steps, values = self.segment.logs
+        held = np.flatnonzero(self.holds(steps))
+        held = held[np.argsort(indices[held], kind="stable")]
+        edges = np.searchsorted(indices[held], np.arange(len(self.segment.log_names) + 1))
+        for name, (start, stop) in zip(self.segment.log_names, pairwise(edges), strict=True):
+            if start < stop:
+                yield name, steps[held[start:stop]].astype(np.int64), values[held[start:stop]]
+
     def parse(self, texts: list[bytes]) -> list[dict[str, Any]]:
         return [entry for entry in map(json.loads, texts) if self.holds(entry["step"])]
 
@@ -47,6 +60,7 @@ class Run:
         lineage: that writer's identity.
         steps: one array a column, one row a step; NaN where a column has no value.
         logged: the columns of `steps` that the user logged.
+        first_nan: for those that were ever logged as NaN, the first such step.
     """
 
     def __init__(self, path: Path, spans: list[_Span], cut_off: list[_Span]) -> None:
@@ -56,11 +70,16 @@ class Run:
         self.lineage = spans[-1].segment.header.lineage if spans else ""
         self.steps = _join([table for span in spans for table in span.tables()])
         self.logged: list[str] = []
-        for name, values in _align_logs(spans, self.steps["step"]).items():
-            while name in self.steps:
-                name = f"logged/{name}"
-            self.steps[name] = values
-            self.logged.append(name)
+        self.first_nan: dict[str, int] = {}
+        columns, first_nan = _align_logs(spans, self.steps["step"])
+        for name, values in columns.items():
+            column = name
+            while column in self.steps:
+                column = f"logged/{column}"
+            self.steps[column] = values
+            self.logged.append(column)
+            if name in first_nan:
+                self.first_nan[column] = first_nan[name]
         self._spans = spans
         self._cut_off = cut_off
 
@@ -95,9 +114,7 @@ def load_run(path: folder.StrPath, *, lineage: str | None = None) -> Run:
     """
     run_folder = Path(path).resolve()
     if not (run_folder / folder.MANIFEST).is_file():
-        raise FileNotFoundError(
-            f"{path} holds no run: it has no {folder.MANIFEST}. Give the folder a Monitor wrote."
-        )
+        raise FileNotFoundError(f"{path} holds no run: {_why_no_run(Path(path))}.")
     run_id = folder.read_run_id(run_folder)
     segments = {
         segment.header.lineage: segment
@@ -122,6 +139,14 @@ def load_run(path: folder.StrPath, *, lineage: str | None = None) -> Run:
     return Run(run_folder, history, cut_off)
 
 
+def _why_no_run(path: Path) -> str:
+    if not path.exists():
+        return "it does not exist"
+    if inner := sorted(filter(folder.holds_run, path.glob("*"))):
+        return f"give a run inside it, such as {inner[0]}"
+    return f"it has no {folder.MANIFEST}. Give the folder a Monitor wrote"
+
+
 def _join(tables: list[Columns]) -> Columns:
     """Stack tables whose columns may differ, in order of step."""
     columns: Columns = {"step": np.empty(0)}
@@ -139,18 +164,23 @@ def _join(tables: list[Columns]) -> Columns:
     return columns
 
 
-def _align_logs(spans: list[_Span], steps: NDArray[np.int64]) -> Columns:
-    """One column a logged name. A value whose step has no row (yet) is left out."""
-    columns: Columns = {}
-    if not len(steps):
-        return columns
-    for span in spans:
-        indices, logged_steps, values = span.segment.logs
-        rows = np.searchsorted(steps, logged_steps.astype(np.int64)).clip(max=len(steps) - 1)
-        usable = (steps[rows] == logged_steps) & span.holds(logged_steps)
-        for index, name in enumerate(span.segment.log_names):
-            chosen = np.flatnonzero(usable & (indices == index))
-            if len(chosen):
-                column = columns.setdefault(name, np.full(len(steps), np.nan))
-                column[rows[chosen]] = values[chosen]  # of repeated rows, the last one stays
-    return columns
+def _align_logs(spans: list[_Span], steps: NDArray[np.int64]) -> tuple[Columns, dict[str, int]]:
+    """One column a logged name, and the first step at which each was logged as NaN.
+
+    A value whose step has no row (yet) is left out.
+    """
+    columns: Columns = defaultdict(lambda: np.full(len(steps), np.nan))
+    nan_rows = defaultdict(list)
+    for span in spans if len(steps) else ():
+        for name, logged_steps, values in span.logs():
+            rows = np.searchsorted(steps, logged_steps).clip(max=len(steps) - 1)
+            if (has_row := steps[rows] == logged_steps).any():
+                rows, values = rows[has_row], values[has_row]
+                columns[name][rows] = values  # of repeated rows, the last one stays
+                nan_rows[name].append(rows[np.isnan(values)])
+    first_nan = {}
+    for name, parts in nan_rows.items():
+        rows = np.concatenate(parts)
+        if len(rows := rows[np.isnan(columns[name][rows])]):  # those that no later value replaced
+            first_nan[name] = int(steps[rows.min()])
+    return columns, first_nan

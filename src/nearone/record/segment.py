@@ -1,6 +1,7 @@
 """A segment: the files of one writer. Each resumption starts another, so none is ever reopened."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearone.record.encoding import decode_lines, decode_rows, encode_line
-from nearone.record.errors import damaged
+from nearone.record.errors import RecordError, damaged
 from nearone.record.folder import PARTIAL_SEGMENT, SEGMENTS, numbered, write_durably
 
 HEADER = "header.txt"
@@ -56,20 +57,20 @@ def start_segment(run_folder: Path, header: Header) -> Path:
 
 
 def read_segment(folder: Path) -> Segment:
-    header = _read_lines(folder / HEADER)
-    if not header:
-        raise damaged(folder / HEADER, "it is cut short")
-    tables = [_read_table(file) for file in numbered(folder, STEPS)]
+    header = _read_header(folder / HEADER)
+    windows = _read_lines(folder / WINDOWS)  # first, as a live writer adds a window after its steps
+    tables = [table for table in map(_read_table, numbered(folder, STEPS)) if table]
     log_names = [json.loads(text) for text in _read_lines(folder / LOG_NAMES)]
     logs = decode_rows(_read(folder / LOGS), 0, 3, folder / LOGS)
-    return Segment(
-        Header(**json.loads(header[0])),
-        [table for table in tables if table],
-        log_names,
-        logs[:, logs[0] < len(log_names)],  # a live writer may have added a name meanwhile
-        _read_lines(folder / WINDOWS),
-        _read_lines(folder / EVENTS),
-    )
+    logs = logs[:, logs[0] < len(log_names)]  # a live writer may have added a name meanwhile
+    return Segment(header, tables, log_names, logs, windows, _read_lines(folder / EVENTS))
+
+
+def _read_header(file: Path) -> Header:
+    data = _read(file)
+    with suppress(RecordError, IndexError):  # no part of a header is worth cutting the file for
+        return Header(**json.loads(decode_lines(data, file)[0]))
+    raise damaged(file, "it is cut short, or fails its checksum")
 
 
 def _read_table(file: Path) -> Columns:

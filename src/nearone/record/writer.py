@@ -59,6 +59,9 @@ class RecordWriter:
         """This writer's identity, to keep in checkpoints."""
         return self._lineage
 
+    def has_lost_its_folder(self) -> bool:
+        return self._appender.has_lost_its_folder()
+
     def write_steps(self, columns: Mapping[str, ArrayLike]) -> None:
         """Append one row a step. The columns are equally long, and "step" increases."""
         steps = np.asarray(columns["step"])
