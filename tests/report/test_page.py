@@ -3,12 +3,13 @@
 import argparse
 import json
 import re
+from contextlib import closing
 
 import numpy as np
 import pytest
 
 from nearone.cli import report as command
-from nearone.record import load_run
+from nearone.record import RecordWriter, load_run
 from nearone.report import write_html
 from nearone.report.thinning import extremes, means
 
@@ -98,3 +99,20 @@ def test_the_page_never_lands_on_a_record(make_run, name):
         with pytest.raises(ValueError, match="part of a run's record"):
             report(reported.path, "--out", run.path / name)
         assert len(load_run(run.path).steps["loss"]) == 3
+
+
+def test_the_page_replaces_only_an_earlier_page(make_run, tmp_path):
+    run, script = make_run(steps=3), tmp_path / "train.py"
+    script.write_text("import torch")
+    with pytest.raises(ValueError, match="not one of nearone's reports"):
+        report(run.path, "--out", script)
+    assert script.read_text() == "import torch"
+    assert report(run.path) == report(run.path) == 0
+
+
+def test_a_schedule_for_each_of_many_groups_is_sampled(tmp_path):
+    with closing(RecordWriter.create(tmp_path / "run", {}, "id")) as writer:
+        writer.write_steps({"step": [1]} | {f"lr/{group}": [group] for group in range(50)})
+    write_html(load_run(tmp_path / "run"), tmp_path / "page.html")
+    lines = figures(tmp_path / "page.html")["Learning rate α"]["data"]
+    assert [line["name"] for line in lines] == [f"group {group}" for group in range(0, 50, 7)]

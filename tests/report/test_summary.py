@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from nearone.record import load_run
 from nearone.report import summary
 
 
@@ -104,3 +105,24 @@ def test_names_cannot_steer_the_terminal(make_run):
     text = summary(make_run(steps=1, events=events))
     assert r"\x1b[2J\r\x9b\u202eβ" in text
     assert text.replace("\n", "").isprintable()
+
+
+def test_a_loss_that_turns_nan_is_flagged(make_run):
+    logged = [1, 2, 2, 4, 5], [1.0, math.nan, 0.9, math.nan, math.nan]
+    run = make_run(steps=5, edit=lambda logs, _: logs.update(loss=logged))
+    assert "! The loss was first NaN at step 4." in said(run)
+
+
+def test_renamed_tensors_do_not_explode_and_namesakes_are_told_apart(make_run):
+    def rename(logs, windows):
+        windows[-1]["layers"] |= {"name": list("wwbb"), "gradient_norm": [0.0, 1.0, 1.0, 0.0]}
+
+    text = said(make_run(steps=200, edit=rename))
+    assert "Exploding" not in text
+    assert "Dead: w, b (2) (" in text
+
+
+def test_steps_lost_from_the_end_of_the_record_are_counted(make_run):
+    path = make_run(steps=200).path
+    (path / "segment-1" / "steps-1.bin").unlink()
+    assert "lacks 200 steps" in said(load_run(path))

@@ -1,9 +1,12 @@
 """The `nearone` command."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
+
+from nearone.report.text import printable
 
 COMMANDS = {
     "demo": "train a small transformer, beside torch's AdamW",
@@ -15,7 +18,20 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe's encoding may lack a name's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        arguments = _parse(list(sys.argv[1:] if argv is None else argv))
+        return int(arguments.run(arguments))
+    except (ValueError, OSError) as error:
+        print("nearone:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("nearone: interrupted", file=sys.stderr)
+        return 130
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="nearone", description="A better Adam for PyTorch.")
     parser.add_argument("--version", action="version", version=metadata.version("nearone"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -25,12 +41,4 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = import_module(f"nearone.cli.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
-    arguments = parser.parse_args(words)
-    try:
-        return int(arguments.run(arguments))
-    except (ValueError, OSError) as error:
-        print(f"nearone: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        print("nearone: interrupted", file=sys.stderr)
-        return 130
+    return parser.parse_args(words)

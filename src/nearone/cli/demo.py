@@ -13,6 +13,7 @@ from tqdm import trange
 import nearone
 from nearone import report
 from nearone.record import holds_run
+from nearone.report.page import check_destination
 from nearone.workloads.synthetic import NoisyQuadratic
 from nearone.workloads.text import (
     Characters,
@@ -24,6 +25,7 @@ from nearone.workloads.text import (
 CONTEXT, BATCH_SIZE, LR = 32, 16, 3e-3
 TIMED_STEPS = 100
 THEOREM_RATES = {"theorem-3.3": 0.01, "theorem-3.6": 0.3}
+PAGES = {"theorems.html": list(THEOREM_RATES), "report.html": ["transformer"]}
 
 
 class Trainee:
@@ -59,14 +61,15 @@ def run(arguments: argparse.Namespace) -> int:
     folder = arguments.out or Path("runs", time.strftime("demo-%Y%m%d-%H%M%S"))
     if any(holds_run(folder / name) for name in ("transformer", *THEOREM_RATES)):
         raise FileExistsError(f"{folder} already holds a demo's runs. Choose another --out.")
+    for page in PAGES:
+        check_destination(folder / page)
     torch.manual_seed(0)
     comparison = train_transformer(folder / "transformer", arguments.steps)
     for name, lr in THEOREM_RATES.items():
         train_quadratic(folder / name, name.removeprefix("theorem-"), lr, arguments.steps)
 
-    pages = {"theorems.html": list(THEOREM_RATES), "report.html": ["transformer"]}
     print("The paper's theorems are infinite on a transformer, so first a noisy quadratic:\n")
-    for page, names in pages.items():
+    for page, names in PAGES.items():
         runs = [nearone.load_run(folder / name) for name in names]
         report.write_html(runs, folder / page)
         print(report.summary(runs), f"Open {folder / page}\n", sep="\n")

@@ -3,6 +3,10 @@
 import argparse
 from pathlib import Path
 
+from nearone.record import load_run
+from nearone.report import summary, write_html
+from nearone.report.text import printable
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -17,10 +21,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from nearone.record import load_run
-    from nearone.report import summary, write_html
-    from nearone.report.text import printable
-
     runs = [load_run(path) for path in args.runs]
     print(summary(runs))
     page = args.out or args.runs[0] / "report.html"

@@ -10,8 +10,7 @@ import numpy as np
 from nearone.kernels.program import Floats
 from nearone.monitor.block import Block
 from nearone.monitor.cooldown import cooldown_gain
-
-_Z_95 = 1.96
+from nearone.monitor.plateau import phase_of
 
 
 @dataclass
@@ -45,10 +44,6 @@ class OpenWindow:
         """The arrays have each position's squared norm, and squared distance from the start."""
         z = np.array(self.gradient_from_start)
         mean, error = float(z.mean()), float(z.std() / math.sqrt(len(z)))
-        if not math.isfinite(mean + error):
-            phase = "non-finite"
-        else:
-            phase = "flat" if abs(mean) <= _Z_95 * error else "noise" if mean > 0 else "descending"
         whole = len(z) == length
         gain, status = None, f"the window has only {len(z)} of its {length} steps."
         if whole:
@@ -66,7 +61,7 @@ class OpenWindow:
             "gradient_measure": mean,
             "momentum_measure": self.momentum_total / len(z),
             "standard_error": error,
-            "phase": phase,
+            "phase": phase_of(mean, error),
             "cooldown_gain": gain,
             "cooldown_status": status,
             "layers": {

@@ -10,7 +10,7 @@ import numpy as np
 
 from nearone.record import Run
 from nearone.report.bounds import latest_bounds
-from nearone.report.layers import EXPLOSION_FACTOR, exploding
+from nearone.report.layers import EXPLOSION_FACTOR, distinct_names, exploding
 from nearone.report.text import counted, listed, number, step_range
 
 _PHASES = {
@@ -43,7 +43,7 @@ def describe(run: Run) -> str:
 
 def findings(run: Run) -> list[Finding]:
     """What needs attention first, then the rest."""
-    if not len(run.steps["step"]):
+    if not (len(run.steps["step"]) or run.windows):
         return [*_events(run), Finding("No step has been recorded yet.")]
     found = [*_events(run), *_gaps(run), *_loss(run)]
     if run.windows:
@@ -55,10 +55,12 @@ def findings(run: Run) -> list[Finding]:
     return sorted(found, key=lambda finding: not finding.alarming)
 
 
+def first_non_finite(run: Run) -> dict[str, Any] | None:
+    return next((event for event in run.events if event["kind"] == "non-finite gradient"), None)
+
+
 def _events(run: Run) -> Iterator[Finding]:
-    non_finite = [event for event in run.events if event["kind"] == "non-finite gradient"]
-    if non_finite:
-        first = non_finite[0]
+    if first := first_non_finite(run):
         where = "" if first.get("tensor") is None else f", in {first['tensor']}"
         yield Finding(f"The first non-finite gradient came at step {first['step']:,}{where}.", True)
     skipped = [event["step"] for event in run.events if event["kind"] == "skipped step"]
@@ -68,7 +70,10 @@ def _events(run: Run) -> Iterator[Finding]:
 
 def _gaps(run: Run) -> Iterator[Finding]:
     steps = run.steps["step"]
-    if missing := int(steps[-1] - steps[0]) + 1 - len(steps):
+    # A file of steps that was cut short or lost ends before the windows do.
+    ends = [*steps[-1:], *(window["step"] for window in run.windows[-1:])]
+    first = steps[0] if len(steps) else run.windows[0]["first_step"]
+    if missing := int(max(ends) - first) + 1 - len(steps):
         yield Finding(f"The record lacks {counted(missing, 'step')} within its range.")
 
 
@@ -78,6 +83,8 @@ def _loss(run: Run) -> Iterator[Finding]:
     loss, steps = run.steps["loss"], run.steps["step"]
     if np.isinf(loss).any():
         yield Finding(f"The loss was first infinite at step {steps[np.isinf(loss)][0]:,}.", True)
+    if "loss" in run.first_nan:
+        yield Finding(f"The loss was first NaN at step {run.first_nan['loss']:,}.", True)
     loss, steps = loss[np.isfinite(loss)], steps[np.isfinite(loss)]
     if not len(loss):
         yield Finding("No logged loss is finite.", True)
@@ -122,7 +129,7 @@ def _layers(run: Run, window: dict[str, Any]) -> Iterator[Finding]:
     if not (layers := window.get("layers")):
         return
     steps = step_range(window["first_step"], window["step"])
-    gradients = dict(zip(layers["name"], layers["gradient_norm"], strict=True))
+    gradients = dict(zip(distinct_names(window), layers["gradient_norm"], strict=True))
     if dead := [name for name, norm in gradients.items() if norm == 0]:
         yield Finding(f"Dead: {listed(dead)} (a gradient of exactly zero over {steps}).", True)
     # NaN means "no gradient" only in a window where no gradient was itself NaN.

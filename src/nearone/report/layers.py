@@ -1,6 +1,9 @@
 """Per-tensor norms over a run's windows, and the tensors that stand out."""
 
+from collections import Counter
 from dataclasses import dataclass
+from itertools import chain, compress
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,37 +19,56 @@ class Layers:
     """Each norm has a row a tensor and a column a window; NaN where there is no value."""
 
     names: list[str]
+    last_names: list[str]  # those that the last window lists
     edges: NDArray[np.int64]  # the step before the first window, then each window's last
     norms: dict[str, NDArray[np.float64]]
 
 
+def distinct_names(window: dict[str, Any]) -> list[str]:
+    """The window's tensors. Two models under one optimizer may share a name, so repeats count."""
+    names: list[str] = window["layers"]["name"]
+    if len(set(names)) == len(names):
+        return names
+    seen: Counter[str] = Counter()
+    distinct = []
+    for name in names:
+        seen[name] += 1
+        distinct.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+    return distinct
+
+
 def layer_history(run: Run) -> Layers:
     windows = [window for window in run.windows if window.get("layers")]
-    names = list(dict.fromkeys(name for window in windows for name in window["layers"]["name"]))
+    names_by_window = [distinct_names(window) for window in windows]
+    names = list(dict.fromkeys(chain.from_iterable(names_by_window)))
     row_of = {name: row for row, name in enumerate(names)}
     norms = {norm: np.full((len(names), len(windows)), np.nan) for norm in NORMS}
     for column, window in enumerate(windows):
-        rows = np.array([row_of[name] for name in window["layers"]["name"]], int)
+        rows = np.array([row_of[name] for name in names_by_window[column]], int)
         for norm in NORMS:
             norms[norm][rows, column] = window["layers"][norm]
     edges = [w["first_step"] - 1 for w in windows[:1]] + [w["step"] for w in windows]
-    return Layers(names, np.array(edges), norms)
+    return Layers(names, names_by_window[-1] if windows else [], np.array(edges), norms)
 
 
 def exploding(run: Run) -> list[str]:
     """Tensors whose weights or gradient ended non-finite, or far above their own earlier median."""
     layers = layer_history(run)
+    if not layers.names:
+        return []
     weights, gradients = layers.norms["weight_norm"], layers.norms["gradient_norm"]
-    return [
-        name
-        for name, weight, gradient in zip(layers.names, weights, gradients, strict=True)
-        if not np.isfinite(weight[-1])
-        or np.isinf(gradient[-1])
-        or _has_soared(weight)
-        or _has_soared(gradient)
-    ]
+    blown = ~np.isfinite(weights[:, -1]) | np.isinf(gradients[:, -1])
+    blown |= _have_soared(weights) | _have_soared(gradients)
+    # A tensor's norm is NaN also if it was never stepped, or if the last window does not list it.
+    blown &= ~(np.isnan(weights[:, -1]) & (layers.norms["moved"][:, -1] == 0))
+    current = set(layers.last_names)
+    return [name for name in compress(layers.names, blown) if name in current]
 
 
-def _has_soared(history: NDArray[np.float64]) -> bool:
-    earlier = history[:-1][history[:-1] > 0]
-    return len(earlier) > 0 and bool(history[-1] / EXPLOSION_FACTOR > np.median(earlier))
+def _have_soared(histories: NDArray[np.float64]) -> NDArray[np.bool_]:
+    earlier = np.where(histories[:, :-1] > 0, histories[:, :-1], np.nan)
+    known = ~np.isnan(earlier).all(axis=1)
+    medians = np.full(len(histories), np.inf)
+    if known.any():
+        medians[known] = np.nanmedian(earlier[known], axis=1)
+    return histories[:, -1] / EXPLOSION_FACTOR > medians

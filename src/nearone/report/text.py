@@ -10,6 +10,8 @@ _NAMES_LISTED = 3
 
 def printable(text: str) -> str:
     """Spell out control characters, so that a user's text cannot steer a terminal."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
