@@ -50,3 +50,27 @@ def test_a_skipped_step_moves_no_weight_schedule_or_measure(tmp_path, keywords, 
     assert_same_record(tmp_path / "scaled", tmp_path / "plain")
     assert monitor.measure("momentum") == pytest.approx(plain_monitor.measure("momentum"))
     assert monitor.first_non_finite is None
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+@pytest.mark.parametrize("skipper", ["scaler", "clipping"])
+@pytest.mark.filterwarnings("ignore:.*skipped")
+def test_a_skipped_steps_loss_replaces_none_and_other_values_are_kept(tmp_path, skipper, resumed):
+    weights = torch.ones(3, requires_grad=True)
+    optimizer = nearone.AdamW([weights], max_grad_norm=CLIP)
+    scaler = torch.amp.GradScaler("cpu", enabled=skipper == "scaler")
+    with nearone.Monitor(optimizer, tmp_path) as monitor:
+        for loss in (1.0, torch.inf, torch.nan, 2.0):
+            scaler.scale((weights * loss).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            monitor.log(loss=loss)
+            if loss == 1 and resumed:
+                monitor.load_state_dict(monitor.state_dict())
+            if loss == torch.inf:
+                monitor.log(validation=0.5)
+        monitor.log(loss=3.0)
+    steps = nearone.load_run(tmp_path).steps
+    assert steps["loss"].tolist() == [1, 3]
+    assert resumed or steps["validation"][0] == 0.5

@@ -4,12 +4,14 @@ import gc
 import io
 import math
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
 import tracemalloc
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -20,7 +22,8 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import nearone
 from nearone.kernels.cpu.batch import CpuBatch
-from nearone.record import RecordWriter
+from nearone.monitor.course import Course
+from nearone.report import summary
 
 
 def test_settings_logs_and_layers_are_recorded(tmp_path):
@@ -181,6 +184,8 @@ def test_checkpoints_that_do_not_fit_are_refused():
         other.load_state_dict(saved)
     with pytest.raises(ValueError, match="not a Monitor's state"):
         other.load_state_dict({"state": {}})
+    with pytest.raises(ValueError, match="damaged: its text is not JSON"):
+        other.load_state_dict(saved | {"course": saved["course"][:99]})
     with pytest.raises(ValueError, match="newer nearone"):
         other.load_state_dict(saved | {"about": '{"format": 99}'})
 
@@ -195,14 +200,64 @@ def test_existing_run_is_never_overwritten(tmp_path):
     assert nearone.load_run(tmp_path).steps["loss"].tolist() == [0, 1, 2]
 
 
-def test_full_disk_at_the_first_step_does_not_end_the_training(tmp_path, monkeypatch):
+def test_full_disk_at_the_first_step_ends_neither_the_training_nor_the_record(
+    tmp_path, monkeypatch
+):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(RecordWriter, "create", full)
+    monkeypatch.setattr(os, "fsync", full)
     with pytest.warns(RuntimeWarning, match="without a record"):
         job = Job(tmp_path).train(range(8))
-    assert job.monitor.steps == 8
+    assert job.monitor.figures()["step"] == 8
+    monkeypatch.undo()
+    job.train(range(8, 10)).monitor.close()
+    assert nearone.load_run(tmp_path).steps["loss"].tolist() == [8, 9]
+
+
+@pytest.mark.parametrize("remove", [shutil.rmtree, lambda path: path.rename(f"{path}-moved")])
+def test_record_goes_on_after_its_folder_is_removed(tmp_path, remove):
+    job = Job(tmp_path / "run").train(range(6))
+    job.monitor.figures()
+    remove(tmp_path / "run")
+    with pytest.warns(RuntimeWarning, match="deleted or moved. Its record starts anew at step 7"):
+        job.train(range(6, 13)).monitor.close()
+    assert nearone.load_run(tmp_path / "run").steps["loss"].tolist() == list(range(6, 13))
+
+
+def test_value_logged_right_after_a_checkpoint_is_loaded_is_kept(tmp_path):
+    first = Job(tmp_path).train(range(3))
+    first.monitor.close()
+    resumed = Job(tmp_path, checkpoint=first.checkpoint())
+    resumed.monitor.log(validation=0.5)
+    resumed.train([3]).monitor.close()
+    validation = nearone.load_run(tmp_path).steps["validation"]
+    np.testing.assert_array_equal(validation, [np.nan, np.nan, 0.5, np.nan])
+
+
+def test_small_tensors_are_totalled_together_and_each_gets_its_own(tmp_path):
+    shapes = [(size % 5 + 1,) for size in range(150)]
+    params = parameters([*shapes[:70], (60, 50), *shapes[70:]])
+    optimizer = nearone.Adam(params)
+    with nearone.Monitor(optimizer, tmp_path, level="full") as monitor:
+        train(optimizer, range(2))
+    norms = nearone.load_run(tmp_path).windows[0]["layers"]["weight_norm"]
+    assert norms == pytest.approx([p.norm().item() for p in params], rel=1e-5)
+    with mock.patch("torch.maximum", wraps=torch.maximum) as maximum:
+        assert monitor.constants()["d"] == sum(p.numel() for p in params)
+    assert maximum.call_count == 3
+
+
+def test_layer_that_never_gets_a_gradient_is_reported(tmp_path):
+    used, unused, frozen = parameters()
+    optimizer = nearone.Adam([("used", used), ("unused", unused), ("frozen", frozen)])
+    frozen.requires_grad_(False)
+    with nearone.Monitor(optimizer, tmp_path, window=2):
+        set_gradients([used], 0)
+        optimizer.step()
+    text = summary(nearone.load_run(tmp_path))
+    assert "Frozen or unused: unused (" in text
+    assert "!" not in text
 
 
 SCRIPT = """
@@ -237,23 +292,28 @@ def test_abandoned_monitor_is_collected_and_its_record_finished(tmp_path):
     assert len(nearone.load_run(tmp_path).steps["step"]) == 3
 
 
-def test_ctrl_c_in_the_kernel_waits_for_the_whole_step(monkeypatch):
-    job, run = Job(None).train(range(2)), CpuBatch.run
+@pytest.mark.parametrize(("owner", "name"), [(CpuBatch, "run"), (Course, "add")])
+def test_ctrl_c_waits_for_the_whole_step_and_its_sums(monkeypatch, owner, name):
+    job, method = Job(None).train(range(2)), getattr(owner, name)
+    job.monitor.figures()
 
     def interrupted(*arguments):
-        results = run(*arguments)
+        results = method(*arguments)
         os.kill(os.getpid(), signal.SIGINT)
         return results
 
-    monkeypatch.setattr(CpuBatch, "run", interrupted)
+    monkeypatch.setattr(owner, name, interrupted)
     inherited = signal.signal(
         signal.SIGINT, signal.default_int_handler
     )  # a background job's is off
     with pytest.raises(KeyboardInterrupt):
-        job.train([2])
+        job.train([2]).monitor.figures()
     assert signal.signal(signal.SIGINT, inherited) is signal.default_int_handler
     monkeypatch.undo()
-    assert job.monitor.measure("gradient") == Job(None).train(range(3)).monitor.measure("gradient")
+    unbroken = Job(None).train(range(2))
+    unbroken.monitor.figures()
+    assert job.monitor.figures()["step"] == 3
+    assert job.monitor.measure("gradient") == unbroken.train([2]).monitor.measure("gradient")
 
 
 def test_memory_does_not_grow_with_the_steps(tmp_path):
@@ -282,6 +342,7 @@ def test_memory_does_not_grow_with_the_steps(tmp_path):
         (lambda o: nearone.Monitor(o, __file__), OSError, "test_recording"),
         (lambda o: [nearone.Monitor(o), nearone.Monitor(o)], ValueError, "has a monitor already"),
         (lambda o: nearone.Monitor(o).log(loss=torch.ones(2)), ValueError, "loss must be one"),
+        (lambda o: nearone.Monitor(o).log(z=torch.tensor(1j)), ValueError, "z must be one"),
         (lambda o: nearone.Monitor(o).log(note="fine"), ValueError, "note must be one"),
     ],
 )
@@ -294,7 +355,7 @@ def test_load_that_fails_half_way_changes_nothing():
     job = Job(None).train(range(3))
     saved = job.monitor.state_dict()
     del saved["vectors"]["2/w"]
-    with pytest.raises(KeyError):
+    with pytest.raises(ValueError, match="damaged: it lacks '2/w'"):
         job.monitor.load_state_dict(saved)
     expected = Job(None).train(range(6)).monitor.measure("gradient")
     assert job.train(range(3, 6)).monitor.measure("gradient") == pytest.approx(expected, rel=1e-12)

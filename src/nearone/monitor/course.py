@@ -1,6 +1,7 @@
 """All that the monitor knows of a run, built up from blocks of steps."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
@@ -84,9 +85,8 @@ class Course:
     def summarise_window(self, tracks: Tracks) -> dict[str, Any]:
         """Describe the open window. If it is whole, start the next one at the current weights."""
         squares = tracks.reduce(_layer_terms, {"norm": "sum", "moved": "sum"})
-        names = {
-            position: tracks.entries[position].name for position in tracks.inventory()["tracked"]
-        }
+        names, never_stepped = tracks.names()
+        squares["norm"][never_stepped] = math.nan  # they have no track, and are not read
         summary = self.window.summary(self.window_length, names, squares["norm"], squares["moved"])
         if self.full:
             here = self.assess(tracks, None)

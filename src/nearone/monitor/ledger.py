@@ -146,6 +146,6 @@ def _terms(x: SimpleNamespace) -> list[Tensor]:
         x.first_w * from_origin.square() - x.w * (x.weights - theta).square(),
         reach,
         theta.square(),
-        theta.new_full((), theta.numel()),
+        theta.new_ones(()).expand_as(theta),
         reach,
     ]

@@ -3,6 +3,8 @@
 import json
 import math
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from importlib import metadata
 from os import PathLike
@@ -72,6 +74,7 @@ class Monitor:
         info = partial(_describe, weakref.proxy(self._optimizer), level, window)
         self._observer = StepObserver(statistics, course, tracks, recorder, info)
         self._optimizer._observe(self._observer)
+        self._observer.logs.skips.attach(self._optimizer._zero or self._optimizer)
         if recorder.writes and not tracks.spread:
             self._observer.keep_record_fresh(self._optimizer)
 
@@ -116,13 +119,11 @@ class Monitor:
         return self._observer.course.last_window
 
     @untraced
-    def log(self, **values: float | Tensor) -> None:
+    def log(self, /, **values: float | Tensor) -> None:
         """Add numbers, such as `loss`, to the latest step's row. A skipped step has no row."""
         if not self._attached:
             raise ValueError("The monitor is closed. Log before closing it.")
-        numbers = {name: _loggable(name, value) for name, value in values.items()}
-        for name, number in numbers.items():
-            self._observer.log(name, number)
+        self._observer.log({name: _loggable(name, value) for name, value in values.items()})
 
     def figures(self) -> dict[str, float]:
         """The latest step's columns, and the last whole window's numbers as "window/...".
@@ -205,12 +206,16 @@ class Monitor:
         """Continue from a checkpoint. Steps recorded after it are superseded, not erased."""
         if not {"about", "course", "vectors"} <= state_dict.keys():
             raise ValueError("This is not a Monitor's state. Pass what its state_dict() returned.")
-        about = json.loads(state_dict["about"])
-        if about["format"] > CHECKPOINT_FORMAT:
-            raise ValueError(
-                "The monitor's checkpoint is from a newer nearone. Upgrade to load it."
-            )
-        saved, mine = Course.from_json(state_dict["course"]), self._observer.course
+        with _naming_damage():
+            about = json.loads(state_dict["about"])
+            if about["format"] > CHECKPOINT_FORMAT:
+                raise ValueError(
+                    "The monitor's checkpoint is from a newer nearone. Upgrade to load it."
+                )
+            place, tracked, unweighted = about["record"], about["tracked"], about["unweighted"]
+            saved = Course.from_json(state_dict["course"])
+            vectors = self._tracks.saved_tracks(state_dict["vectors"], tracked)
+        mine = self._observer.course
         if (saved.full, saved.window_length) != (mine.full, mine.window_length):
             level = "full" if saved.full else "basic"
             raise ValueError(
@@ -219,13 +224,25 @@ class Monitor:
             )
         if self._attached:  # first, since its plan has the addresses of the vectors to be replaced
             self._optimizer._observe(self._observer)
-        with self._observer.lock:
+        with self._observer.undisturbed():
             self._observer.digest()
             own = list(entries_of(self._optimizer.param_groups))
             self._tracks.follow(self._tracks.whole_model(own))
-            self._tracks.load(state_dict["vectors"], about["tracked"], about["unweighted"], own)
-            self._observer.recorder.go_to(about["record"])
+            self._tracks.load(vectors, unweighted, own)
+            self._observer.recorder.go_to(place)
             self._observer.resume(saved)
+
+
+@contextmanager
+def _naming_damage() -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, json.JSONDecodeError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else "its text is not JSON"
+        raise ValueError(
+            f"The monitor's checkpoint is damaged: {cause}. Load an earlier checkpoint, or go on "
+            "without the monitor's state, in a new folder."
+        ) from error
 
 
 def _describe(optimizer: Optimizer, level: str, window: int) -> dict[str, Any]:
@@ -264,9 +281,9 @@ def _unwrapped(optimizer: Any) -> Optimizer:
 
 
 def _loggable(name: str, value: Any) -> float | Tensor:
-    if isinstance(value, float | int):
-        return value
-    if isinstance(value, Tensor) and value.numel() == 1:
+    if isinstance(value, (float, int)):
+        return float(value)
+    if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
         value = shards.local(value.detach())
         return value.item() if value.is_cpu else value.clone()  # type: ignore[no-any-return]
     if isinstance(value, Tensor) or not hasattr(value, "__float__") or np.size(value) != 1:

@@ -4,9 +4,9 @@ import atexit
 import threading
 import warnings
 import weakref
-from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from time import perf_counter
 from typing import Any
 
@@ -14,14 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nearone.kernels.gpu.transfers import fetched, is_capturing
+from nearone.kernels.gpu.transfers import is_capturing
 from nearone.kernels.program import COEFFICIENT_COUNT, Reduction
 from nearone.monitor.block import Block, table_of, take_skip_marks
 from nearone.monitor.bounds import head_steps
 from nearone.monitor.course import Course
+from nearone.monitor.logs import Logs, Values
 from nearone.monitor.recorder import Recorder
 from nearone.monitor.statistics import Statistics
 from nearone.monitor.tracks import Tracks
+from nearone.optim import interrupts
 from nearone.optim.entries import Entry
 from nearone.optim.groups import GroupTable
 from nearone.optim.guard import Gradients
@@ -46,13 +48,18 @@ class StepObserver:
         self.statistics, self.tracks, self.recorder, self.info = statistics, tracks, recorder, info
         self.lock = threading.RLock()
         self._steps: deque[tuple[float, Results]] = deque()
-        self._logs: deque[tuple[str, int, float | Tensor]] = deque()
+        self.logs = Logs()
         self._arrangement: object = None
         self._stream: Any = None
         self._warning: str | None = None
-        self._has_skipped = False
         self.finished = threading.Event()
         self.resume(course)
+
+    @contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        """Neither the other thread nor Ctrl-C may come upon steps that are half digested."""
+        with interrupts.Deferred(), self.lock:
+            yield
 
     def keep_record_fresh(self, optimizer: object) -> None:
         """Write every second, steps or none, and finish once the optimizer or the program ends.
@@ -70,7 +77,7 @@ class StepObserver:
         atexit.register(self.finish)
 
     def finish(self, *, with_last_window: bool = True) -> None:
-        with self.lock:
+        with self.undisturbed():
             if self.finished.is_set():
                 return
             self.finished.set()
@@ -83,6 +90,7 @@ class StepObserver:
 
     def resume(self, course: Course) -> None:
         self.course, self.step_count = course, course.steps
+        self.logs.start_row(resumed=True)
         self._clock_start: float | None = None
         self.latest: dict[str, float] = {}
         """The columns of the last step that has been digested."""
@@ -133,7 +141,7 @@ class StepObserver:
         ]
         self._steps.append((now - self._clock_start, kept))
         self.step_count += 1
-        self._has_skipped = False
+        self.logs.start_row()
         if course.full:
             self._follow_whole_run()
         if self.step_count % course.window_length == 0:
@@ -165,20 +173,23 @@ class StepObserver:
         with self.lock:
             self.digest()
             self._note_skip(self.step_count + 1, next(iter(positions), None))
-        self._has_skipped = True
+        self.logs.skips.was_tried = True
 
     def _note_skip(self, step: int, position: int | None) -> None:
         name = None if position is None else self.tracks.entries[position].name
         events = self.course.flag(step, name) if name else []
         self._write_events([*events, {"step": step, "kind": "skipped step", "tensor": name}])
 
-    def log(self, name: str, value: float | Tensor) -> None:
-        """A value for a skipped step is dropped. It would replace that of the last real one."""
-        if self.step_count and self.recorder.writes and not self._has_skipped:
-            self._logs.append((name, self.step_count, value))
+    def log(self, values: Values) -> None:
+        if not (self.step_count and self.recorder.writes):
+            return
+        if not self.recorder.writer:  # between a checkpoint and the next step
+            with self.undisturbed():
+                self.recorder.open(self.info, self.step_count)
+        self.logs.add(self.step_count, values)
 
     def end_window(self) -> None:
-        with self.lock, torch.no_grad(), np.errstate(all="ignore"):
+        with self.undisturbed(), torch.no_grad(), np.errstate(all="ignore"):
             self.digest()
             if self.course.window.gradient_from_start:
                 summary = self.course.summarise_window(self.tracks)
@@ -195,17 +206,13 @@ class StepObserver:
     def _digest_quietly(self) -> None:
         # On the training's own stream, so that a card has written what is fetched from it.
         stream = torch.cuda.stream(self._stream) if self._stream else nullcontext()
-        with self.lock, np.errstate(all="ignore"), stream:
-            steps, logs = _drain(self._steps), _drain(self._logs)
-            if steps:
+        with self.undisturbed(), np.errstate(all="ignore"), stream:
+            if steps := [self._steps.popleft() for _ in range(len(self._steps))]:
+                self.recorder.recover(self.course.steps)
                 self._digest_steps(*zip(*steps, strict=True))
-            by_name = defaultdict(list)
-            for name, step, value in logs:
-                by_name[name].append((step, value))
-            for name, pairs in by_name.items():
-                numbers, values = zip(*pairs, strict=True)
+            for name, numbers, values in self.logs.drain():
                 if self.recorder.writer:
-                    self.recorder.writer.write_logs(name, numbers, fetched(values))
+                    self.recorder.writer.write_logs(name, numbers, values)
 
     def _digest_steps(self, times: Sequence[float], results: Sequence[Results]) -> None:
         totals, entries = self.statistics.totals, self.tracks.entries
@@ -231,7 +238,3 @@ class StepObserver:
         if self.recorder.writer:
             for event in events:
                 self.recorder.writer.write_event(event)
-
-
-def _drain(queue: deque[Any]) -> list[Any]:
-    return [queue.popleft() for _ in range(len(queue))]

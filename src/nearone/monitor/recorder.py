@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nearone.optim import shards
-from nearone.record import RecordWriter, check_writable, holds_run, load_run
+from nearone.record import RecordError, RecordWriter, check_writable, holds_run, load_run
 from nearone.record.folder import read_run_id
 
 
@@ -23,36 +23,58 @@ class Recorder:
         self.writer: RecordWriter | None = None
         self._run_id: str | None = None if self._is_elsewhere else secrets.token_hex(8)
         self._lineage: str | None = None
+        self._info: dict[str, Any] = {}
+        self._is_stalled = False
 
     @property
     def writes(self) -> bool:
         return self._path is not None
 
     def open(self, info: Callable[[], dict[str, Any]], steps: int) -> None:
-        if self.writer or not self._path:
+        if self.writer or self._is_stalled or not self._path:
             return
         path = self._path
         if self._run_id is None:  # the checkpoint is from a rank that did not see the record
             found = (read_run_id(path), load_run(path).lineage) if holds_run(path) else None
             self._run_id, self._lineage = found or (secrets.token_hex(8), "")
+        self._info = info()
         try:
-            if self._lineage is None:
-                self.writer = RecordWriter.create(path, info(), self._run_id)
-            else:
-                self.writer = RecordWriter.resume(path, info(), self._run_id, steps, self._lineage)
+            self._start(path, self._run_id, steps)
         except FileExistsError:
             raise
         except OSError as error:
-            message = f"nearone: training goes on without a record, as {path} failed: {error}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-            self._path = None
+            self._stall(error)
+
+    def recover(self, steps: int) -> None:
+        """If the folder is gone, or could not be opened before, record the steps after `steps`."""
+        if self.writer and self.writer.has_lost_its_folder():
+            self.close()
+            _warn(f"{self._path} was deleted or moved. Its record starts anew at step {steps + 1}.")
+        elif not self._is_stalled:
+            return
+        if self._path and self._run_id:
+            self._lineage = self._lineage or ""  # the failed start may have claimed the folder
+            try:
+                self._start(self._path, self._run_id, steps)
+            except (OSError, RecordError) as error:
+                self._stall(error)
+
+    def _start(self, path: Path, run_id: str, steps: int) -> None:
+        if self._lineage is None:
+            self.writer = RecordWriter.create(path, self._info, run_id)
         else:
-            self._lineage = self.writer.lineage
+            self.writer = RecordWriter.resume(path, self._info, run_id, steps, self._lineage)
+        self._lineage, self._is_stalled = self.writer.lineage, False
+
+    def _stall(self, error: Exception) -> None:
+        if not self._is_stalled:
+            _warn(f"training goes on without a record until {self._path} can be used: {error}")
+        self._is_stalled = True
 
     def close(self) -> None:
         if self.writer:
             self.writer.close()
-        self.writer = None
+        self.writer, self._is_stalled = None, False
 
     def place(self) -> list[str | None]:
         """Which run this is and which branch of it, for a checkpoint."""
@@ -62,3 +84,7 @@ class Recorder:
         self.close()
         run_id, self._lineage = place
         self._run_id = None if self._is_elsewhere else run_id
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"nearone: {message}", RuntimeWarning, stacklevel=2)

@@ -1,6 +1,6 @@
 """The vectors that the monitor keeps for each parameter that is being trained."""
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,10 +9,11 @@ from torch import Tensor, distributed
 from torch.nn.parameter import is_lazy
 
 from nearone.kernels import layout
-from nearone.kernels.eager import TORCH_REDUCE, slices
-from nearone.kernels.program import EMPTY_TOTAL, REDUCE, Floats, Totals, real_view
+from nearone.kernels.eager import slices
+from nearone.kernels.program import Floats, Totals, real_view
 from nearone.monitor.references import plain_name
 from nearone.monitor.statistics import Statistics
+from nearone.monitor.totals import Terms, totals_by_position
 from nearone.optim.entries import Entry, entries_of
 from nearone.optim.shards import Spread, Zero, local, spread_like
 
@@ -117,22 +118,25 @@ class Tracks:
 
     def reduce(
         self,
-        terms: Callable[[SimpleNamespace], Sequence[Tensor]],
+        terms: Terms,
         totals: Totals,
         reference: Mapping[int, Tensor] | None = None,
     ) -> dict[str, Floats]:
         """For each total, an array by position. `terms` gives a slice's terms in the same order."""
         kinds = list(totals.values())
-        table = np.array([[EMPTY_TOTAL[kind]] * len(self.entries) for kind in kinds])
-        for position in self.by_position:
-            rows = [
-                torch.stack([TORCH_REDUCE[k](x) for k, x in zip(kinds, terms(part), strict=True)])
-                for part in self.parts(position, reference[position] if reference else None)
-            ]
-            if rows:
-                columns = zip(kinds, torch.stack(rows).T.tolist(), strict=True)
-                table[:, position] = [REDUCE[kind].reduce(column) for kind, column in columns]
+        parts = (
+            (position, part)
+            for position in self.by_position
+            for part in self.parts(position, reference[position] if reference else None)
+        )
+        table = totals_by_position(parts, terms, kinds, len(self.entries))
         return dict(zip(totals, self.spread.combine(table, kinds), strict=True))
+
+    def names(self) -> tuple[dict[int, str], list[int]]:
+        """Of the parameters that are meant to train, and where those never stepped are."""
+        tracked = set(self.inventory()["tracked"])
+        names = {e.position: e.name for e in self.entries if _is_meant_to_train(e, tracked)}
+        return names, [position for position in names if position not in tracked]
 
     def inventory(self) -> dict[str, list[int]]:
         """The positions that have a track on any process, and those that are unweighted."""
@@ -147,9 +151,10 @@ class Tracks:
     def state_dict(self, tracked: Container[int]) -> dict[str, Tensor]:
         """The same keys at every step, as torch.distributed.checkpoint needs."""
         saved = {}
-        for parameter, position, *_ in self.entries:
+        for entry in self.entries:
+            parameter, position = entry.parameter, entry.position
             track = self.by_position.get(position)
-            if position in tracked or (parameter.requires_grad and not is_lazy(parameter)):
+            if _is_meant_to_train(entry, tracked):
                 for name in self._saved:
                     vector = track[name].clone() if track else _like(name, parameter.detach())
                     if self._zero:  # the other processes add zeros
@@ -157,31 +162,34 @@ class Tracks:
                     saved[f"{position}/{name}"] = vector
         return saved
 
-    def load(
-        self,
-        saved: Mapping[str, Tensor],
-        positions: list[int],
-        unweighted: list[int],
-        own: Iterable[Entry],
-    ) -> None:
-        """Take the tracks of a checkpoint, or raise and change nothing."""
-        for position in positions:
-            shape = saved[f"{position}/anchor"].shape
-            if position >= len(self.entries) or self.entries[position].parameter.shape != shape:
-                raise ValueError(
-                    f"The monitor's checkpoint has a tensor of shape {tuple(shape)} at position "
-                    f"{position}, and this optimizer has not. Use a checkpoint of this model."
-                )
-        owned = {id(entry.parameter) for entry in own}
-        positions = [place for place in positions if id(self.entries[place].parameter) in owned]
-        tracks = {}
-        for position in positions:
-            parameter = self.entries[position].parameter.detach()
-            parts = {
-                name: spread_like(saved[f"{position}/{name}"], parameter) for name in self._saved
-            }
-            tracks[position] = {name: _like(name, parameter).copy_(x) for name, x in parts.items()}
-        self.by_position, self.unweighted = tracks, set(unweighted).intersection(positions)
+    def saved_tracks(self, saved: Mapping[str, Tensor], positions: list[int]) -> dict[int, Track]:
+        """Undo the flattening of `state_dict`."""
+        return {at: {name: saved[f"{at}/{name}"] for name in self._saved} for at in positions}
+
+    def load(self, saved: Mapping[int, Track], unweighted: list[int], own: Iterable[Entry]) -> None:
+        """Take copies of a checkpoint's tracks, or raise and change nothing."""
+        for position, track in saved.items():
+            for shape in {vector.shape for vector in track.values()}:
+                if position >= len(self.entries) or self.entries[position].parameter.shape != shape:
+                    raise ValueError(
+                        f"The monitor's checkpoint has a tensor of shape {tuple(shape)} at "
+                        f"position {position}, and this optimizer has not. Use a checkpoint of "
+                        "this model."
+                    )
+        owned, tracks = {id(entry.parameter) for entry in own}, {}
+        for position, track in saved.items():
+            if id(self.entries[position].parameter) in owned:
+                parameter = self.entries[position].parameter.detach()
+                tracks[position] = {
+                    name: _like(name, parameter).copy_(spread_like(vector, parameter))
+                    for name, vector in track.items()
+                }
+        self.by_position, self.unweighted = tracks, set(unweighted).intersection(tracks)
+
+
+def _is_meant_to_train(entry: Entry, tracked: Container[int]) -> bool:
+    parameter = entry.parameter
+    return entry.position in tracked or (parameter.requires_grad and not is_lazy(parameter))
 
 
 def _fits(anchor: Tensor, parameter: Tensor) -> bool:
