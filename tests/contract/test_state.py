@@ -2,6 +2,7 @@ import copy
 import io
 import pickle
 import weakref
+from collections import UserDict
 
 import pytest
 import torch
@@ -258,3 +259,17 @@ def test_model_converted_to_float64_mid_run(variant):
     assert all(
         value.dtype == torch.float64 for s in pair.ours.state.values() for value in s.values()
     )
+
+
+@pytest.mark.parametrize("kind", [dict, UserDict])
+def test_state_replaced_while_the_user_keeps_the_old_under_another_key(variant, kind):
+    pair = Pair(variant)
+    pair.run(2)
+    key, first = vector_keys(pair.ours)[0], pair.params[0]
+    state = pair.ours.state[first] = kind(pair.ours.state[first])
+    state["kept"] = state[key]
+    pair.run(2)
+    before = state[key].clone()
+    state[key] = before.clone()
+    pair.run(2)
+    assert_same(state["kept"], before)

@@ -36,3 +36,26 @@ def test_backward_on_stale_weights_raises_when_only_the_gradient_is_odd():
     nearone.Adam([weights]).step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         stale.backward()
+
+
+def test_table_that_grows_under_a_monitor_raises_before_it_changes():
+    (table,) = parameters([(10, 8)])
+    optimizer = nearone.SGD([table])
+    with nearone.Monitor(optimizer, level="full"):
+        table.grad = torch.ones(10, 8).to_sparse(1)
+        optimizer.step()
+        small, table.grad = table.data, None
+        table.data = torch.zeros(10_000, 8)
+        table.grad = torch.ones(10_000, 8).to_sparse(1)
+        with pytest.raises(ValueError, match="resized"):
+            optimizer.step()
+        assert not table.any()
+        table.data = small
+
+
+def test_float8_gradient_is_widened():
+    narrow, wide = (parameters([(8,)])[0] for _ in range(2))
+    narrow.grad_dtype, wide.grad = None, torch.arange(8.0)
+    narrow.grad = wide.grad.to(torch.float8_e4m3fn)
+    nearone.Adam([narrow, wide]).step()
+    torch.testing.assert_close(narrow, wide)

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from nearone.cli.options import add_trial_arguments, workload_and_runner
-from nearone.record import belongs_to_record
+from nearone.report.page import check_destination
 from nearone.report.study import summary, write_html
 from nearone.report.text import printable
 from nearone.study import Design, run_study
@@ -42,8 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     design = Design(**{name: getattr(args, name) for name in _SIZES})
-    if belongs_to_record(args.out):
-        raise ValueError(f"{args.out} is part of a run's record. Name another file with --out.")
+    check_destination(args.out)
     workload, runner = workload_and_runner(args)
     study = run_study(workload, design, runner)
     print(summary(study))

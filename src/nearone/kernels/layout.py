@@ -79,17 +79,17 @@ def repeats_elements(tensor: Tensor) -> bool:
     )
 
 
+def extents(tensors: Iterable[Tensor]) -> list[tuple[int, int]]:
+    """The first address, and that after the last, of each tensor that has memory of its own."""
+    return [(x.data_ptr(), x.data_ptr() + _span(x)) for x in tensors if is_plain(x) and x.numel()]
+
+
 def overlapping(owners: Sequence[Iterable[Tensor]]) -> set[int]:
     """The owners with a tensor whose memory meets that of another tensor."""
-    extents = sorted(
-        (tensor.data_ptr(), tensor.data_ptr() + _span(tensor), owner)
-        for owner, tensors in enumerate(owners)
-        for tensor in tensors
-        if is_plain(tensor) and tensor.numel()
-    )
+    owned = sorted((*extent, owner) for owner, own in enumerate(owners) for extent in extents(own))
     found: set[int] = set()
     reach = reaching_owner = 0
-    for start, end, owner in extents:
+    for start, end, owner in owned:
         if start < reach:
             found |= {owner, reaching_owner}
         if end > reach:

@@ -67,10 +67,7 @@ class Tracks:
             new = moves[position]
             stays = new < len(entries) and entries[new].parameter.shape == track["anchor"].shape
             if not (stays and moved[new] is track):
-                raise ValueError(
-                    f"{self.entries[position].name} was removed or resized, so the measures have "
-                    "no meaning from here on. Close the monitor first, and start a new one after."
-                )
+                raise _removed_or_resized(self.entries[position])
         self.reference = {moves[position]: x for position, x in self.reference.items()}
         self.unweighted = {moves[position] for position in self.unweighted}
         named = () if self._model is None else self._model.named_parameters()
@@ -90,6 +87,8 @@ class Tracks:
                 track[name] = _like(name, parameter)
                 if name in _POSITIONS:
                     track[name].copy_(parameter)
+        elif track["anchor"].shape != parameter.shape:
+            raise _removed_or_resized(entry)
         elif not _fits(track["anchor"], parameter):
             track |= {name: _like(name, parameter).copy_(old) for name, old in track.items()}
         if "reference" in self._hot and "reference" not in track:
@@ -195,3 +194,10 @@ def _is_meant_to_train(entry: Entry, tracked: Container[int]) -> bool:
 def _fits(anchor: Tensor, parameter: Tensor) -> bool:
     same = (anchor.dtype, anchor.device) == (parameter.dtype, parameter.device)
     return same and local(anchor).stride() == layout.dense_strides(local(parameter))
+
+
+def _removed_or_resized(entry: Entry) -> ValueError:
+    return ValueError(
+        f"{entry.name} was removed or resized, so the measures have no meaning from here on. "
+        "Close the monitor first, and start a new one after."
+    )

@@ -56,7 +56,11 @@ def _norm(plan: Plan, work: Work) -> float | Tensor:
         return norm if on_one_card else norm.item()
     if on_one_card:
         return torch.cat([square for _, square in squares]).sum().sqrt()
-    return math.sqrt(sum(float(square.sum()) for _, square in squares))
+    # In the parameters' order: a resumed run may have another plan, and must get the same bits.
+    by_position = np.zeros(len(plan.parameters))
+    for positions, square in squares:
+        by_position[positions] = square.cpu().numpy() if isinstance(square, Tensor) else square
+    return math.sqrt(by_position.sum())
 
 
 def mark_skipped(work: Work) -> None:

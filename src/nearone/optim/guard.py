@@ -1,7 +1,7 @@
 """Make sure, at each step, that the addresses which the fused kernels hold are still right."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nearone.kernels.cpu.watch import Watch, items_of
+from nearone.kernels.layout import extents
 from nearone.kernels.program import Task
 from nearone.optim import shards
 from nearone.optim.groups import Group
@@ -37,6 +38,7 @@ class Guard:
         self._is_direct = (
             isinstance(state, dict)
             and all(type(group["params"]) is list for group in groups)
+            and all(isinstance(state.get(parameter, {}), dict) for parameter in parameters)
             and not any(map(shards.is_distributed, parameters))
         )
         items = list(items_of(self._roots(groups, state, gradients)))
@@ -50,9 +52,12 @@ class Guard:
             (task.position, own.detach() if (g := gradients[task.position]) is None else g)
             for task, own in zip(fused, weights, strict=True)
         ]
-        others = (x for task in fused for x in (*task.vectors.values(), *task.counters.values()))
+        addressed = {id(x) for t in fused for x in (*t.vectors.values(), *t.counters.values())}
+        addressed.difference_update(map(id, weights))
+        # A tensor of the state is watched under every key that it has.
         lasting = [places[id(x)] for x in weights]
-        lasting += sorted({places[id(x)] for x in others if id(x) in places}.difference(lasting))
+        lasting += [place for place, item in enumerate(items) if id(item) in addressed]
+        self._weights_bytes = np.array([x.nbytes for x in weights], np.int64)
         self._watch = Watch(items, members, passing, lasting)
         self.gradient_addresses = self._watch.addresses[: len(fused)]
         """For each fused task at the last look, with 0 for no gradient."""
@@ -73,6 +78,12 @@ class Guard:
             return False
         watch.settled[:] = watch.addresses
         return True
+
+    def shares_memory(self, tensors: Iterable[Tensor]) -> bool:
+        """Whether one of these meets a fused task's weights."""
+        starts = self._watch.addresses[self._count : 2 * self._count]
+        ends = starts + self._weights_bytes
+        return any(((starts < end) & (start < ends)).any() for start, end in extents(tensors))
 
     def _roots(self, groups: Sequence[Group], state: States, gradients: Gradients) -> list[Any]:
         """The gradients come first, so that a position is a place among the items."""

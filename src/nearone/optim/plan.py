@@ -135,6 +135,8 @@ class Plan:
         # A card's set-up is never put off, since the next step may be captured in a graph.
         if len(late) > self._late_allowance or any(parameter.is_cuda for parameter in late):
             return None
+        if self._guard.shares_memory(shards.local(entry.parameter) for entry in ready):
+            return None
         for entry in ready:
             self._check(entry, state)
         sets, unfused, fresh = self._arrange(ready, state, gradients)

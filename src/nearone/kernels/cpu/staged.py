@@ -1,6 +1,6 @@
 """The compiled loop on a dense copy of a slice, for CPU tensors with odd strides."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import torch
@@ -9,12 +9,14 @@ from torch import Tensor
 from nearone.kernels.cpu.compile import compile_loop
 from nearone.kernels.cpu.driver import CHUNK
 from nearone.kernels.layout import is_plain
-from nearone.kernels.program import GRADIENT, Program
+from nearone.kernels.program import GRADIENT, KERNEL_DTYPES, Program
 from nearone.schedules import Coefficients
 
 
-def takes(vectors: Iterable[Tensor]) -> bool:
-    return all(vector.is_cpu and is_plain(vector) for vector in vectors)
+def takes(vectors: Collection[Tensor]) -> bool:
+    return len({vector.shape for vector in vectors}) == 1 and all(
+        vector.is_cpu and is_plain(vector) and vector.dtype in KERNEL_DTYPES for vector in vectors
+    )
 
 
 def apply(
