@@ -6,6 +6,7 @@ import sys
 import tempfile
 from dataclasses import replace
 from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -274,6 +275,18 @@ def test_no_more_workers_start_than_there_are_trials(monkeypatch):
     for seed, count in enumerate([3, 2, 4]):
         runner.run(load_workload("quadratic"), [replace(t, seed=seed) for t in TRIALS[:count]])
     assert asked == [3, 3, 4]
+
+
+def test_a_worker_that_dies_names_the_way_out(monkeypatch):
+    from joblib.externals.loky.process_executor import TerminatedWorkerError
+
+    monkeypatch.setattr("joblib.Parallel.__call__", Mock(side_effect=TerminatedWorkerError))
+    with pytest.raises(OSError, match="fewer jobs"):
+        Runner(2).run(load_workload("quadratic"), TRIALS)
+
+
+def test_code_keeps_its_file_for_a_workers_traceback():
+    assert pickle.loads(pack(lambda: None, "workload")).__code__.co_filename == __file__
 
 
 def test_rows_of_one_tensor_and_mapped_files_are_not_copied_to_workers(tmp_path):

@@ -1,7 +1,9 @@
 """Pickles that also hold lambdas and the classes of a script, and no copies of shared data."""
 
 import io
+import marshal
 import pickle
+from types import CodeType
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
@@ -36,6 +38,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return torch.as_strided, (value._base, *place)
         if self._same_files and is_mapped(value):
             return _remap, (value.filename, value.shape, value.dtype, offset(value), value.strides)
+        if isinstance(value, CodeType):  # cloudpickle drops the file's name from tracebacks
+            return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
 
 

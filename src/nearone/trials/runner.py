@@ -3,6 +3,7 @@
 import pickle
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -173,8 +174,14 @@ class Runner:
             jobs = self._workers if work.is_local else -1
             parallel = joblib.Parallel(jobs, return_as="generator_unordered", batch_size=1)
             tasks = (joblib.delayed(_perform_packed)(packed, *item) for item in trials.items())
-            for key, outcome in parallel(tasks):
-                yield key, pickle.loads(outcome)
+            try:
+                for key, outcome in parallel(tasks):
+                    yield key, pickle.loads(outcome)
+            except BrokenProcessPool as error:
+                raise ChildProcessError(
+                    "A worker process died, most often for lack of memory: each holds a model and "
+                    "a copy of the data. Search again with fewer jobs."
+                ) from error
 
 
 @contextmanager

@@ -102,8 +102,8 @@ def _read(path: Path) -> str:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
-    if "\0" in text:  # UTF-16 without its mark is valid UTF-8
-        raise ValueError(f"{path} is not UTF-8 text (it holds zero bytes). Save it as UTF-8.")
+    if text.count("\0") > len(text) / 10:  # UTF-16 without its mark passes for UTF-8
+        raise ValueError(f"{path} is not UTF-8 text (it is full of zero bytes). Save it as UTF-8.")
     if len(text) < _FEWEST_CHARACTERS:
         raise ValueError(
             f"{path} has {len(text)} characters. Give a text of at least {_FEWEST_CHARACTERS:,}."
