@@ -130,6 +130,18 @@ def test_counts_every_sample_that_it_trains_on():
     assert search(replace(plain, loss=counting), 3.0).samples_used == sum(counts)
 
 
+def test_races_far_from_the_target_evaluate_on_fewer_samples():
+    plain, counts = quadratic(), []
+
+    def counting(model, batch):
+        counts.append(len(batch[0]) * (not model.training))
+        return plain.loss(model, batch) * (math.nan if model.training else 1)
+
+    with pytest.raises(ValueError, match="not finite"):  # so one trial evaluates, once
+        search(replace(plain, loss=counting, eval_batch_size=256), max_steps=32)
+    assert sum(counts) < 2 * 4096
+
+
 def test_a_second_search_runs_no_trial_again(tmp_path):
     runners = [Runner(cache=tmp_path, progress=False) for _ in range(2)]
     first, second = (search(target_loss=3.0, runner=runner) for runner in runners)

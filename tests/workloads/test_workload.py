@@ -61,8 +61,8 @@ def test_a_batch_is_what_a_data_loader_gives(data, collate):
 
 
 def test_a_split_is_read_only_where_a_batch_needs_it():
-    endless = Subset(DATA, range(10**15))
-    assert torch.equal(fetcher(endless, None, torch.device("cpu"))(torch.tensor([3]))[0], X[3:4])
+    split = Subset(DATA, ["unread", 3])
+    assert torch.equal(fetcher(split, None, torch.device("cpu"))(torch.tensor([1]))[0], X[3:4])
 
 
 def test_a_model_that_holds_a_computed_tensor_is_copied():
@@ -112,6 +112,19 @@ def test_loss_and_gradient_weigh_a_short_last_batch_rightly():
     expected = [2 * error.T @ X / len(X), 2 * error.mean(dim=0)]
     torch.testing.assert_close(workload.gradient(model), expected)
     assert model.weight.grad is None
+
+
+@pytest.mark.parametrize(("target", "samples"), [(0.0, 1024), (0.499, 4000), (0.6, 4000)])
+def test_only_a_loss_clearly_above_a_target_is_taken_on_fewer_samples(target, samples):
+    def loss(model, batch):
+        sizes.append(len(batch[0]))
+        return batch[0].mean()
+
+    sizes, falling = [], TensorDataset(torch.linspace(1, 0, 4000))
+    workload = regression(loss=loss, validation=falling)
+    found = workload.evaluate_against(workload.build(), None, target)
+    assert sum(sizes) == samples
+    assert found == pytest.approx(0.5, abs=1e-6 if samples == 4000 else 0.03)
 
 
 def test_measuring_leaves_modes_statistics_and_random_streams():

@@ -146,8 +146,12 @@ class Training:
             return None
 
     def _evaluate(self) -> None:
+        samples, target = self.trial.eval_samples, self.trial.target_loss
+
         def loss_of(model: nn.Module) -> float:
-            return self.workload.evaluate(model, self.trial.eval_samples)
+            if self.trial.rough_above_target and target is not None:
+                return self.workload.evaluate_against(model, samples, target)
+            return self.workload.evaluate(model, samples)
 
         try:
             loss = loss_of(self.model)
@@ -158,7 +162,7 @@ class Training:
             self._diverge()
             return
         self.curve.append((self.steps, loss))
-        if self.trial.target_loss is not None and loss <= self.trial.target_loss:
+        if target is not None and loss <= target:
             self._status = "reached"
 
     def _blame_weights(self, error: Exception, attempt: Callable[[nn.Module], object]) -> None:

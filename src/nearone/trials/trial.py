@@ -43,6 +43,7 @@ class Trial:
             always evaluated.
         eval_samples: evaluate on at most this many samples, always the same; None is all.
         target_loss: stop at the first evaluation that is at or below it.
+        rough_above_target: cut an evaluation short once its loss is clearly above `target_loss`.
     """
 
     lr: float
@@ -58,6 +59,7 @@ class Trial:
     eval_every: int | None = None
     eval_samples: int | None = 4096
     target_loss: float | None = None
+    rough_above_target: bool = False
 
     def __post_init__(self) -> None:
         for name, least in {"steps": 1, "batch_size": 1, "warmup": 0, "seed": 0}.items():

@@ -27,7 +27,7 @@ def require_a_finite_start(workload: Workload, trial: Trial) -> None:
         if math.isfinite(workload.evaluate(model, trial.eval_samples)):
             return
         # Batch normalisation has no statistics yet, so eval mode alone proves nothing.
-        data = workload.dataset if workload.validation is None else workload.validation
+        data = workload.judged_data
         batches = workload.evaluation_batches(data, trial.eval_samples)
         if fault := _fault(workload, model, data, batches):
             raise ValueError(fault)

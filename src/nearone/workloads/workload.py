@@ -1,6 +1,6 @@
 """`Workload`: a model, its data and its loss."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
@@ -8,12 +8,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 
 from nearone.workloads.batches import Collate, Fetch, fetcher
 from nearone.workloads.models import copy_of, gradient_of, in_eval_mode
 from nearone.workloads.randomness import seeded
+
+# What it takes to call a loss clearly above a target, before all its samples are in.
+_FEWEST_SAMPLES_TO_TELL, _FEWEST_BATCHES, _STANDARD_ERRORS = 1024, 4, 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,6 +76,10 @@ class Workload:
         """Which loss `evaluate` gives: "validation" or "training"."""
         return "training" if self.validation is None else "validation"
 
+    @property
+    def judged_data(self) -> Any:
+        return self.dataset if self.validation is None else self.validation
+
     def build(self) -> nn.Module:
         """A new model on the device, in training mode."""
         model = self.model()
@@ -103,9 +111,27 @@ class Workload:
         `samples` limits it to that many, the same ones at every call. `training` asks for the
         training set in any case. The model is in eval mode meanwhile.
         """
-        data = self.dataset if training or self.validation is None else self.validation
+        data = self.dataset if training else self.judged_data
+        batches = self.evaluation_batches(data, samples)
         with self._measuring(model), torch.no_grad():
-            return sum(share * loss.item() for share, loss in self._losses(model, data, samples))
+            return sum(share * loss.item() for share, loss in self._losses(model, data, batches))
+
+    def evaluate_against(self, model: nn.Module, samples: int | None, target: float) -> float:
+        """As `evaluate`, but a loss that is clearly above `target` comes from fewer samples."""
+        batches = self.evaluation_batches(self.judged_data, samples)
+        if sum(map(len, batches)) <= _FEWEST_SAMPLES_TO_TELL or len(batches) <= _FEWEST_BATCHES:
+            return self.evaluate(model, samples)
+        with self._measuring(model), torch.no_grad():
+            indices = torch.cat(batches)  # the data may be sorted, as by class
+            batches = indices[torch.randperm(len(indices))].split(self.eval_batch_size)
+            fewest = max(_FEWEST_SAMPLES_TO_TELL / self.eval_batch_size, _FEWEST_BATCHES)
+            losses, total = np.empty(len(batches)), 0.0
+            for done, (share, loss) in enumerate(self._losses(model, self.judged_data, batches), 1):
+                losses[done - 1] = value = loss.item()
+                total += share * value
+                if fewest <= done < len(batches) and _is_clearly_above(losses[:done], target):
+                    return float(losses[:done].mean())
+            return total
 
     def gradient(self, model: nn.Module, samples: int | None = None) -> list[Tensor]:
         """The gradient of the training loss, for each of the `trainable` parameters.
@@ -115,8 +141,9 @@ class Workload:
         """
         parameters = trainable(model)
         total = [torch.zeros_like(parameter) for parameter in parameters]
+        batches = self.evaluation_batches(self.dataset, samples)
         with self._measuring(model), torch.enable_grad():
-            for share, loss in self._losses(model, self.dataset, samples):
+            for share, loss in self._losses(model, self.dataset, batches):
                 for tensor, part in zip(total, gradient_of(loss, parameters), strict=True):
                     tensor.add_(part, alpha=share)
         return total
@@ -140,11 +167,10 @@ class Workload:
             yield
 
     def _losses(
-        self, model: nn.Module, data: Any, samples: int | None
+        self, model: nn.Module, data: Any, batches: Sequence[Tensor]
     ) -> Iterator[tuple[float, Tensor]]:
         """Each batch's share of the samples, and its loss."""
-        fetch, batches = self.fetcher(data), self.evaluation_batches(data, samples)
-        total = sum(map(len, batches))
+        fetch, total = self.fetcher(data), sum(map(len, batches))
         for indices in batches:
             batch = fetch(indices if len(indices) > 1 else self.batch_of_one(indices))
             yield len(indices) / total, self.loss_of(model, batch)
@@ -168,6 +194,12 @@ def check_workload(workload: object) -> None:
 def check_count(name: str, value: Any, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number, at least {least}; got {value!r}.")
+
+
+def _is_clearly_above(losses: NDArray[np.float64], target: float) -> bool:
+    if not np.isfinite(losses).all():
+        return False
+    return bool(losses.mean() - target > _STANDARD_ERRORS * losses.std(ddof=1) / len(losses) ** 0.5)
 
 
 def _check_data(name: str, data: Any) -> None:
