@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from nearone.record import belongs_to_record
+from nearone.report.page import check_destination
 from nearone.trials import Runner
 from nearone.workloads import BUILT_IN, Workload, load_workload
 
@@ -44,9 +44,8 @@ def add_trial_arguments(parser: argparse.ArgumentParser, default: str | None = N
 
 def check_out(path: Path) -> None:
     """Fail now, and not after the trials."""
-    if belongs_to_record(path):
-        raise ValueError(f"{path} is part of a run's record. Name another file with --out.")
     with writing_out(path):
+        check_destination(path)
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("ab") if path.exists() else tempfile.TemporaryFile(dir=path.parent):
             pass
