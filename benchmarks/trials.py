@@ -1,10 +1,13 @@
-"""The runner's cost over a hand-written loop, and `gradient_noise` against known answers."""
+"""The runner and the tuning calls against hand-written loops, and `gradient_noise`'s errors."""
 
 import random
+from functools import partial
 from statistics import median
 from time import process_time
 
 import torch
+from torch import nn
+from torch.utils.data import TensorDataset, random_split
 
 import nearone
 from benchmarks.timing import duration, table, target
@@ -12,7 +15,9 @@ from nearone.trials import Runner, Trial
 from nearone.workloads import load_workload
 
 LOOPS = (("digits-logistic", 1000, 32), ("fashion-mlp", 1000, 64))
-ROUNDS, NOISE_SEEDS = 9, 5
+ROUNDS, CALL_ROUNDS, NOISE_SEEDS = 9, 2, 5
+SIGNALS, BATCH_SIZE, TARGET_LOSS = 1_000_000, 64, 0.1
+NOISE_GROUP = 32  # the samples in each of gradient_noise's passes, by default
 
 
 def by_hand(workload, trial):
@@ -30,26 +35,76 @@ def by_hand(workload, trial):
         return workload.loss(model, workload.validation[: trial.eval_samples]).item()
 
 
+def compared(ours, theirs, rounds):
+    """The median process time of each, and the median of their ratios, in shuffled turns."""
+    contenders = {"by hand": theirs, "nearone": ours}
+    times, shuffler = {name: [] for name in contenders}, random.Random(0)
+    for _ in range(rounds):
+        for name in shuffler.sample(list(contenders), len(contenders)):
+            start = process_time()
+            contenders[name]()
+            times[name].append(process_time() - start)
+    pairs = zip(times["nearone"], times["by hand"], strict=True)
+    medians = {name: duration(median(samples)) for name, samples in times.items()}
+    return medians | {"ratio": median(ours / theirs for ours, theirs in pairs)}
+
+
 def overhead(name, steps, batch_size):
     """A whole `Runner.run` of one trial, with its reading of the data for the cache's key."""
     workload = load_workload(name)
     trial = Trial(lr=1e-3, steps=steps, batch_size=batch_size, schedule="linear")
-    contenders = {
-        "by hand": lambda: by_hand(workload, trial),
-        "runner": lambda: Runner(progress=False).run(workload, [trial]),
-    }
-    times, shuffler = {name: [] for name in contenders}, random.Random(0)
-    for _ in range(ROUNDS + 1):  # the first compiles
-        for contender in shuffler.sample(list(contenders), len(contenders)):
-            start = process_time()
-            contenders[contender]()
-            times[contender].append(process_time() - start)
-    pairs = list(zip(times["runner"], times["by hand"], strict=True))[1:]
-    return (
-        {"workload": name, "steps × batch": f"{steps} × {batch_size}"}
-        | {contender: duration(median(samples[1:])) for contender, samples in times.items()}
-        | {"ratio": median(ours / theirs for ours, theirs in pairs)}
+    by_hand(workload, trial)  # compiles the step
+    return {"workload": name, "steps × batch": f"{steps} × {batch_size}"} | compared(
+        lambda: Runner(progress=False).run(workload, [trial]),
+        lambda: by_hand(workload, trial),
+        ROUNDS,
     )
+
+
+def signals():
+    """A workload that no search was designed on: a CNN on a million short random signals."""
+    torch.manual_seed(0)
+    inputs = torch.randn(SIGNALS, 1, 32)
+    targets = 3 * inputs.diff().abs().mean(dim=2) - 3
+    training, validation = random_split(TensorDataset(inputs, targets), [0.99, 0.01])
+
+    def model():
+        features = nn.Conv1d(1, 16, 5), nn.BatchNorm1d(16), nn.ReLU(), nn.Flatten()
+        return nn.Sequential(*features, nn.Dropout(0.1), nn.Linear(16 * 28, 1))
+
+    def loss(model, batch):
+        return nn.functional.mse_loss(model(batch[0]), batch[1])
+
+    return nearone.Workload(model, training, loss, validation=validation)
+
+
+def plain_training(workload, samples, batch_size):
+    """One run on that many samples, with no evaluation."""
+    inputs, targets = workload.dataset.dataset.tensors
+    model = workload.model()
+    optimizer = nearone.Adam(model.parameters())
+    for rows in torch.randint(len(inputs), (samples,)).split(batch_size):
+        optimizer.zero_grad()
+        workload.loss(model, (inputs[rows], targets[rows])).backward()
+        optimizer.step()
+
+
+def call_costs():
+    """Each whole call, with its evaluations and its reading of the data for the cache's key."""
+    workload = signals()
+    calls = {
+        "advise": lambda: nearone.advise(workload, 1000, BATCH_SIZE, runner=Runner(progress=False)),
+        "critical_batch_size": lambda: nearone.critical_batch_size(
+            workload, TARGET_LOSS, runner=Runner(progress=False)
+        ),
+        "gradient_noise": lambda: nearone.gradient_noise(workload, workload.build()),
+    }
+    for name, call in calls.items():
+        samples = call().samples_used  # also warms up
+        batch_size = NOISE_GROUP if name == "gradient_noise" else BATCH_SIZE
+        plain = partial(plain_training, workload, samples, batch_size)
+        about = {"call": name, "samples": f"{samples:,}", "batch by hand": batch_size}
+        yield about | compared(call, plain, CALL_ROUNDS)
 
 
 def per_sample_truth(workload, model):
@@ -106,6 +161,8 @@ def main():
     table("Process time of one trial, interleaved", rows)
     for row in rows:
         target(f"{row['workload']}: runner over a hand-written loop", row["ratio"], at_most=1.1)
+
+    table("Process time of each call, against plain training on as many samples", call_costs())
 
     rows = [
         noise_errors("quadratic", 200, closed_form),
