@@ -109,6 +109,7 @@ def check_page(study, file):
     [
         (["--seeds=1"], "seeds must be a whole number, at least 2"),
         (["--steps=5"], "steps must be a whole number, at least 32"),
+        (["--out", __file__], "not one of nearone's reports"),
         (["nothing"], "There is no workload 'nothing'"),
     ],
 )

@@ -3,8 +3,13 @@
 import argparse
 from pathlib import Path
 
-from nearone.cli.options import add_trial_arguments, workload_and_runner
-from nearone.report.page import check_destination
+from nearone.cli.options import (
+    add_trial_arguments,
+    check_out,
+    locating_errors,
+    workload_and_runner,
+    writing_out,
+)
 from nearone.report.study import summary, write_html
 from nearone.report.text import printable
 from nearone.study import Design, run_study
@@ -42,16 +47,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     design = Design(**{name: getattr(args, name) for name in _SIZES})
-    check_destination(args.out)
-    workload, runner = workload_and_runner(args)
-    study = run_study(workload, design, runner)
+    check_out(args.out)
+    with locating_errors(args.workload):
+        workload, runner = workload_and_runner(args)
+        study = run_study(workload, design, runner)
     print(summary(study))
-    try:
+    with writing_out(args.out):
         write_html(study, args.out)
-    except OSError as error:
-        raise OSError(
-            f"Cannot write {args.out}: {error.strerror}. Name a file with --out; the trials are "
-            "kept, and will not run again."
-        ) from error
     print(f"\nReport: {printable(str(args.out))}")
     return 0

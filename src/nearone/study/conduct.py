@@ -8,8 +8,9 @@ from nearone.study.lab import Lab
 from nearone.study.optimizers import Entrant, rank_optimizers
 from nearone.study.procedures import Reference
 from nearone.study.theorems import TheoremCheck, check_theorems
-from nearone.trials import Runner
+from nearone.trials import Runner, searching
 from nearone.workloads import Workload
+from nearone.workloads.workload import check_workload
 
 
 @dataclass(frozen=True)
@@ -38,20 +39,17 @@ def run_study(
     workload: Workload, design: Design | None = None, runner: Runner | None = None
 ) -> Study:
     """Test the paper on `workload`. A runner with a cache lets an interrupted study resume."""
-    if not isinstance(workload, Workload):
-        raise TypeError(
-            f"workload must be a nearone.Workload, not {type(workload).__name__}. For a built-in "
-            "one, call nearone.workloads.load_workload(name)."
+    check_workload(workload)
+    with searching(runner) as runner:
+        lab = Lab(workload, design or Design(), runner)
+        return Study(
+            workload.name,
+            len(workload.dataset),
+            lab.design,
+            lab.reference,
+            judge_claims(lab),
+            check_theorems(lab),
+            rank_optimizers(lab),
+            lab.runs,
+            lab.seconds,
         )
-    lab = Lab(workload, design or Design(), runner or Runner())
-    return Study(
-        workload.name,
-        len(workload.dataset),
-        lab.design,
-        lab.reference,
-        judge_claims(lab),
-        check_theorems(lab),
-        rank_optimizers(lab),
-        lab.runs,
-        lab.seconds,
-    )

@@ -86,12 +86,16 @@ class Lab:
 
     def observe(self, trials: Sequence[Trial], label: str) -> list[list[Outcome]]:
         """As `score`, with the measures."""
-        procedure = partial(
+        return self._run(trials, self._fresh_seeds, self._observing, label)
+
+    @cached_property
+    def _observing(self) -> Callable[[Training], Outcome]:
+        """One object for all calls, since a search tells its procedures apart by identity."""
+        return partial(
             procedures.observe,
             reference=self.reference.weights,
             full_gradients=self.design.full_gradients,
         )
-        return self._run(trials, self._fresh_seeds, procedure, label)
 
     def _run(
         self,
