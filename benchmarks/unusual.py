@@ -82,10 +82,13 @@ def transposed_gradients(width):
     return make
 
 
-def sparse_embedding(build):
-    embedding = torch.nn.Embedding(200_000, 64, sparse=True)
-    embedding(torch.randint(200_000, (512,))).sum().backward()
-    return build([embedding.weight, *parameters(mlp(64, 32, 1))]).step
+def sparse_rows(count):
+    def make(build):
+        embedding = torch.nn.Embedding(200_000, 64, sparse=True)
+        embedding(torch.randint(200_000, (count,))).sum().backward()
+        return build([embedding.weight, *parameters(mlp(64, 32, 1))]).step
+
+    return make
 
 
 def five_steps(build):
@@ -127,8 +130,10 @@ CASES = {
 CHECKED_IN_PYTHON = {
     "4 transposed gradients, 32 by 32": (transposed_gradients(32), "AdamW"),
     "4 transposed gradients, 1024 by 1024": (transposed_gradients(1024), "AdamW"),
-    "512 rows of a sparse embedding, SGD": (sparse_embedding, "SGD"),
-    "512 rows of a sparse embedding, Adagrad": (sparse_embedding, "Adagrad"),
+    "512 rows of a sparse embedding, SGD": (sparse_rows(512), "SGD"),
+    "65,536 rows, SGD": (sparse_rows(65_536), "SGD"),
+    "512 rows of a sparse embedding, Adagrad": (sparse_rows(512), "Adagrad"),
+    "65,536 rows, Adagrad": (sparse_rows(65_536), "Adagrad"),
     "A new optimizer for 5 steps": (five_steps, "AdamW"),
 }
 
@@ -164,7 +169,7 @@ def around_the_step(name, shapes):
     optimizer = nearone.AdamW(parameters(shapes))
     with nearone.Monitor(optimizer, level="full") as monitor:
         optimizer.step()
-        return row | {"Monitor.bounds": duration(timed(monitor.bounds))}
+        return row | {"Monitor.bounds": duration(median(timed(monitor.bounds) for _ in range(3)))}
 
 
 def main():

@@ -160,3 +160,18 @@ def test_adagrad_goes_on_in_shared_memory():
     train(private, range(4))
     assert all(state["sum"].is_shared() for state in shared.state.values())
     assert_same(snapshot(shared), snapshot(private))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128, torch.bfloat16], ids=str)
+def test_sparse_sgd_equals_dense_under_clipping_a_power_law_and_maximize(dtype):
+    sparse, dense = (parameters([(6, 4)], dtype)[0] for _ in range(2))
+    settings = {"lr": 0.5, "lr_power": 0.5, "max_grad_norm": 2.0, "maximize": True}
+    optimizers = [nearone.SGD([table], **settings) for table in (sparse, dense)]
+    for step in range(4):
+        rows, values = torch.tensor([[1, step, 1]]), torch.ones(3, 4, dtype=dtype)
+        sparse.grad = torch.sparse_coo_tensor(rows, values, (6, 4), check_invariants=True)
+        dense.grad = sparse.grad.to_dense()
+        for optimizer in optimizers:
+            optimizer.step()
+    rounding = {"rtol": 0.03, "atol": 0.03} if dtype == torch.bfloat16 else {}
+    torch.testing.assert_close(sparse, dense, **rounding)

@@ -78,13 +78,20 @@ class TorchNamespace:
 XP = TorchNamespace()
 
 
-def run(task: Task, gradient: Tensor, settings: Settings, *, tracked: bool = False) -> Floats:
-    """Do one task and return its one row of results. Autograd follows a `tracked` step."""
+def run(
+    task: Task, gradient: Tensor, settings: Settings, *, tracked: bool = False, linear: bool = False
+) -> Floats:
+    """Do one task and return its one row of results. Autograd follows a `tracked` step.
+
+    A `linear` task adds a multiple of a sparse gradient to its one vector, and rounds nothing.
+    """
     program = task.program
     counters = {name: _host_value(counter) for name, counter in task.counters.items()}
     k, counters = program.schedule.advance(XP, settings, counters or {"step": 0.0})
     with torch.set_grad_enabled(tracked):
-        if gradient.is_sparse:
+        if linear and not any(map(torch.is_tensor, k)):
+            parts = [_add_sparse(task, gradient, k)]
+        elif gradient.is_sparse:
             parts = [_apply_sparse(task, gradient, k)]
         else:
             vectors = {GRADIENT: gradient.resolve_conj(), **task.vectors}
@@ -156,6 +163,14 @@ def _apply_sparse(task: Task, gradient: Tensor, k: Coefficients) -> list[Tensor]
     for name, vector in task.vectors.items():
         vector[entries] = gathered[name]
     return totals
+
+
+def _add_sparse(task: Task, gradient: Tensor, k: Coefficients) -> list[Tensor]:
+    """Repeated entries add up by themselves, which saves sorting them."""
+    ((name, vector),) = task.vectors.items()
+    unit_step, _ = task.program.apply(XP, {GRADIENT: 1.0, name: 0.0}, k, Site(None, None))
+    vector.add_(gradient, alpha=unit_step[name])
+    return []
 
 
 def _results(program: Program, k: Coefficients, parts: list[list[Tensor]]) -> Floats:

@@ -7,6 +7,7 @@ from torch import Tensor
 from nearone.kernels import eager
 from nearone.kernels.program import GRADIENT_SCALE, Task
 from nearone.optim.plan import Plan, Results, Work
+from nearone.rules import Descent
 
 
 def run(plan: Plan, work: Work, scale: float | Tensor | None) -> Results:
@@ -31,7 +32,8 @@ def run(plan: Plan, work: Work, scale: float | Tensor | None) -> Results:
             settings = settings._replace(gradient_scale=scale)
         if gradient.is_sparse and not _can_skip_zeros(plan, task):
             gradient = gradient.to_dense()
-        row = eager.run(task, gradient, settings, tracked=method.tracked)
+        linear = gradient.is_sparse and isinstance(method.rule, Descent) and _is_unrounded(task)
+        row = eager.run(task, gradient, settings, tracked=method.tracked, linear=linear)
         results.append((np.array([task.position]), row))
     return results
 
@@ -39,3 +41,7 @@ def run(plan: Plan, work: Work, scale: float | Tensor | None) -> Results:
 def _can_skip_zeros(plan: Plan, task: Task) -> bool:
     method = plan.groups.readings[task.group].method
     return method.rule.ignores_zeros() and method.decay == "none" and not task.program.totals
+
+
+def _is_unrounded(task: Task) -> bool:
+    return {dtype for _, dtype in task.program.dtypes} in ({torch.float32}, {torch.float64})
