@@ -174,7 +174,7 @@ def test_an_interrupted_search_resumes(load, tmp_path, monkeypatch):
     assert search() == (expected, 1)
 
 
-def test_a_damaged_number_runs_again_and_an_entry_without_a_checksum_is_read(tmp_path):
+def test_a_damaged_number_runs_again(tmp_path):
     def search():
         runner = Runner(cache=tmp_path, progress=False)
         return runner.run(load_workload("quadratic"), TRIALS[:1])[0].loss, runner.trials_run
@@ -183,7 +183,6 @@ def test_a_damaged_number_runs_again_and_an_entry_without_a_checksum_is_read(tmp
     (entry,) = tmp_path.iterdir()
     entry.write_bytes(entry.read_bytes().replace(struct.pack(">d", loss), bytes(8)))
     assert search() == (loss, 1)
-    entry.write_bytes(pickle.dumps(pickle.loads(entry.read_bytes())))
     assert search() == (loss, 0)
 
 

@@ -67,7 +67,7 @@ class Cache:
         for key in keys:
             try:
                 content = self._path(key).read_bytes() if self._folder else self._memory[key]
-                if _is_intact(content):
+                if content[-8:] == _checksum(content[:-8]):
                     found[key] = pickle.loads(content)
             except Exception:  # missing, damaged or of a class that is gone: it runs again
                 continue
@@ -75,6 +75,7 @@ class Cache:
 
     def save(self, key: str, outcome: object) -> None:
         content = pack(outcome, "outcome")
+        content += _checksum(content)
         if not self._folder:
             self._memory[key] = content
             return
@@ -82,7 +83,7 @@ class Cache:
         partial = self._folder / f"{uuid.uuid4().hex}.partial"
         with self._writing():
             try:  # renamed when whole, as other searches may share the folder
-                partial.write_bytes(content + _checksum(content))
+                partial.write_bytes(content)
                 partial.replace(self._path(key))
             finally:
                 partial.unlink(missing_ok=True)
@@ -102,10 +103,5 @@ class Cache:
 
 
 def _checksum(content: bytes) -> bytes:
-    """It follows the pickle, where `pickle.loads` ignores it."""
+    """A damaged number still unpickles. This follows the pickle, where `loads` ignores it."""
     return b"%08x" % zlib.crc32(content)
-
-
-def _is_intact(content: bytes) -> bool:
-    """A damaged number still unpickles. Entries in memory, and 0.1.0's, have no checksum."""
-    return content.endswith(pickle.STOP) or _checksum(content[:-8]) == content[-8:]
