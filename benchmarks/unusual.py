@@ -123,6 +123,7 @@ CASES = {
     "Tiny MLP, OneCycleLR": scheduled(lambda o: OneCycleLR(o, 1e-3, 10**7)),
     "Tiny MLP, tensor rate": plain(mlp(32, 64, 4), lr=torch.tensor(1e-3)),
     "p.data replaced at each step": replaced_data,
+    "A new optimizer for 5 steps": five_steps,
     "amsgrad": plain(SMALL, amsgrad=True),
     "One table of 400M weights": plain([(400_000, 1000)]),
 }
@@ -134,7 +135,6 @@ CHECKED_IN_PYTHON = {
     "65,536 rows, SGD": (sparse_rows(65_536), "SGD"),
     "512 rows of a sparse embedding, Adagrad": (sparse_rows(512), "Adagrad"),
     "65,536 rows, Adagrad": (sparse_rows(65_536), "Adagrad"),
-    "A new optimizer for 5 steps": (five_steps, "AdamW"),
 }
 
 
