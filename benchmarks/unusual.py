@@ -128,7 +128,7 @@ CASES = {
     "One table of 400M weights": plain([(400_000, 1000)]),
 }
 # torch's fused step gives wrong results for the transposed gradients, and refuses the sparse ones.
-CHECKED_IN_PYTHON = {
+BEYOND_FUSED = {
     "4 transposed gradients, 32 by 32": (transposed_gradients(32), "AdamW"),
     "4 transposed gradients, 1024 by 1024": (transposed_gradients(1024), "AdamW"),
     "512 rows of a sparse embedding, SGD": (sparse_rows(512), "SGD"),
@@ -182,9 +182,9 @@ def main():
     target("worst", min(row["torch"] for row in rows), at_least=0.97)
     rows = [
         lead(name, make, getattr(nearone, cls), getattr(torch.optim, cls))
-        for name, (make, cls) in CHECKED_IN_PYTHON.items()
+        for name, (make, cls) in BEYOND_FUSED.items()
     ]
-    table("Where tensors are checked in Python: the time of torch's default over ours", rows)
+    table("Where torch's fused step fails: the time of its default over ours", rows)
     target("worst", min(row["torch"] for row in rows), at_least=0.97)
     sets = {"5000 tiny tensors": TINY_TENSORS, "ResNet-18": SHAPE_SETS["ResNet-18"]}
     table("Around the step", [around_the_step(name, shapes) for name, shapes in sets.items()])

@@ -56,14 +56,14 @@ def change(optimizer, rng):
     return optimizer
 
 
-def give_gradients(optimizer, rng, share):
+def give_gradients(optimizer, rng, share, transposes):
     """To that share of the parameters. A NaN comes only when clipping will skip the step."""
     optimizer.zero_grad()
     is_ours = isinstance(optimizer, nearone.AdamW)
     for p in parameters_of(optimizer):
         if p.requires_grad and rng.random() < share:
             (gradient,), odd = tensors([SHAPE], torch.float64, rng.getrandbits(32)), rng.random()
-            if odd < 0.02:
+            if odd < 0.02 or (odd > 0.1 and transposes):
                 gradient = gradient.T.contiguous().T
             elif odd < 0.04:  # whole numbers, whose squares float32 adds exactly
                 gradient = gradient.round().to(torch.float32 if is_ours else torch.float64)
@@ -94,7 +94,7 @@ def run(cls, step, seed):
             optimizer = change(optimizer, rng)
         if rng.random() < 0.05 and cls is nearone.AdamW:
             monitor = monitor.close() if monitor else nearone.Monitor(optimizer)
-        give_gradients(optimizer, rng, share=rng.choice([0.3, 0.6, 1.0]))
+        give_gradients(optimizer, rng, share=rng.choice([0.3, 0.6, 1.0]), transposes=seed % 3 == 0)
         step(optimizer)
         yield [p.detach() for p in parameters_of(optimizer)]
 

@@ -1,4 +1,4 @@
-"""CPU tensors with odd strides go through the compiled loop, a slice at a time."""
+"""CPU tensors with odd strides reach the compiled loop as copies: of a gradient, or of slices."""
 
 import pytest
 import torch
@@ -29,10 +29,58 @@ def test_weights_and_measures_do_not_depend_on_the_strides(dtype):
     assert odd_measure == pytest.approx(dense_measure, rel=1e-9)
 
 
-def test_backward_on_stale_weights_raises_when_only_the_gradient_is_odd():
-    (weights,) = parameters([(4, 4)])
+ODD_GRADIENTS = {
+    "transposed": lambda g: g.T.contiguous().T,
+    "strided": lambda g: g.repeat_interleave(2, dim=1)[:, ::2],
+    "expanded": lambda g: g[:1].expand_as(g),
+    "in a graph": lambda g: g.requires_grad_().T.contiguous().T,
+}
+
+
+@pytest.mark.parametrize("odd", ODD_GRADIENTS.values(), ids=ODD_GRADIENTS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64], ids=str)
+def test_only_a_large_odd_gradient_leaves_the_fused_call(odd, dtype, eager_positions):
+    outcomes = []
+    for lay_out in torch.Tensor.contiguous, lambda g: g:
+        optimizer, plans = nearone.AdamW(params := parameters(SHAPES, dtype)), []
+        for step in range(3):
+            set_gradients(params, step)
+            given = [lay_out(odd(p.grad)) for p in params]
+            params[0].grad, params[1].grad = given
+            optimizer.step()
+            plans.append(optimizer._plan)
+            assert all(p.grad is g for p, g in zip(params, given, strict=True))
+        assert plans[0] is plans[-1]
+        outcomes.append(snapshot(optimizer))
+    assert_same(*outcomes)
+    assert eager_positions == {0}
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda p: p.grad.untyped_storage().resize_(0), "freed"),
+        (lambda p: setattr(p.grad, "data", torch.ones(1, 4)), "backward pass again"),
+        (lambda p: setattr(p, "grad", p.grad.to_sparse()), "sparse"),
+    ],
+    ids=["freed", "broadcastable", "sparse"],
+)
+def test_bad_gradient_in_the_place_of_an_odd_one_raises_before_any_change(spoil, message):
+    optimizer = nearone.Adam(params := parameters([(4, 4)]))
+    params[0].grad = torch.ones(4, 4).T
+    optimizer.step()
+    before = snapshot(optimizer)
+    spoil(params[0])
+    with pytest.raises(RuntimeError, match=message):
+        optimizer.step()
+    assert_same(snapshot(optimizer), before)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_backward_on_stale_weights_raises_when_only_the_gradient_is_odd(shape):
+    (weights,) = parameters([shape])
     stale = (weights * weights).sum()
-    weights.grad = torch.ones(4, 4).T
+    weights.grad = torch.ones(shape[::-1]).T
     nearone.Adam([weights]).step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         stale.backward()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from nearone.kernels.program import KERNEL_DTYPES
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _PAGE, _STAGGER_BYTES = 4096, 384
+_MOST_TO_COPY = 2**17  # elements: all copies are alive at once, and above this slices are quick
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -70,6 +71,15 @@ def has_its_memory(tensor: Tensor) -> bool:
         return True
     offset = int(tensor.storage_offset()) * tensor.element_size()
     return offset + _span(tensor) <= tensor.untyped_storage().nbytes()
+
+
+def relaid(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+    """A copy with these strides, of a small CPU tensor of this shape. Anything else as it is."""
+    suits = is_plain(tensor) and tensor.is_cpu and tensor.shape == shape
+    differs = suits and tensor.stride() != strides
+    if differs and tensor.numel() <= _MOST_TO_COPY and has_its_memory(tensor):
+        return tensor.new_empty_strided(shape, strides).copy_(tensor.detach())
+    return tensor
 
 
 def repeats_elements(tensor: Tensor) -> bool:

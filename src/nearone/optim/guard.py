@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nearone.kernels.cpu.watch import Watch, items_of
-from nearone.kernels.layout import extents
+from nearone.kernels.layout import extents, relaid
 from nearone.kernels.program import Task
 from nearone.optim import shards
 from nearone.optim.groups import Group
@@ -34,7 +34,14 @@ class Guard:
         gradients: Gradients,
         fused: Sequence[Task],
     ) -> None:
+        """A gradient that is not its parameter's own is a `relaid` copy, made anew at each look."""
         self._parameters, self._count = parameters, len(fused)
+        self._copies = [
+            (task.position, g.shape, g.stride())
+            for task in fused
+            if (g := gradients[task.position]) is not shards.local(parameters[task.position].grad)
+            and g is not None
+        ]
         self._is_direct = (
             isinstance(state, dict)
             and all(type(group["params"]) is list for group in groups)
@@ -67,6 +74,8 @@ class Guard:
         """The parameters' gradients, and what the `Watch` finds."""
         gradient_of = _GRADIENT if self._is_direct else shards.local_gradient
         gradients = list(map(gradient_of, self._parameters))
+        for position, shape, strides in self._copies:
+            gradients[position] = relaid(gradients[position], shape, strides)
         return gradients, self._watch.look(self._roots(groups, state, gradients))
 
     def follow_weights(self, move: Callable[[NDArray[np.int64]], bool]) -> bool:

@@ -159,8 +159,7 @@ class Plan:
         sets: dict[Hashable, list[Task]] = defaultdict(list)
         unfused: list[Task] = []
         for task in tasks:
-            fuses = self._fuses(task, gradients[task.position])
-            (sets[set_key(task)] if fuses else unfused).append(task)
+            (sets[set_key(task)] if self._fuse(task, gradients) else unfused).append(task)
         self._eager |= {task.position for task in unfused}
         return list(sets.values()), unfused, fresh
 
@@ -209,9 +208,17 @@ class Plan:
         program = StepProgram(method, dtypes, self._observer.statistics if self._observer else None)
         return Task(program, vectors, counters, entry.group, entry.position)
 
-    def _fuses(self, task: Task, gradient: Tensor | None) -> bool:
-        tracked = self._methods[task.group].tracked
-        return not tracked and task.position not in self._in_order and can_fuse(task, gradient)
+    def _fuse(self, task: Task, gradients: Gradients) -> bool:
+        """Whether the task can be fused, if need be with a copy put in its gradient's place."""
+        if self._methods[task.group].tracked or task.position in self._in_order:
+            return False
+        gradient, weights = gradients[task.position], task.vectors[WEIGHTS]
+        if can_fuse(task, gradient):
+            return True
+        if gradient is None or not layout.is_plain(gradient) or not can_fuse(task, None):
+            return False
+        gradients[task.position] = layout.relaid(gradient, weights.shape, weights.stride())
+        return can_fuse(task, gradients[task.position])
 
 
 def _with_gradients(tasks: Sequence[Task], gradients: Gradients) -> list[tuple[Task, Tensor]]:
