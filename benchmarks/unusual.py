@@ -82,6 +82,13 @@ def transposed_gradients(width):
     return make
 
 
+def weights_with_gaps(build):
+    params = parameters([(32, 32)] * 4)
+    for p in params:
+        p.data = p.data.repeat_interleave(2, dim=1)[:, ::2]
+    return build(params).step
+
+
 def sparse_rows(count):
     def make(build):
         embedding = torch.nn.Embedding(200_000, 64, sparse=True)
@@ -127,10 +134,11 @@ CASES = {
     "amsgrad": plain(SMALL, amsgrad=True),
     "One table of 400M weights": plain([(400_000, 1000)]),
 }
-# torch's fused step gives wrong results for the transposed gradients, and refuses the sparse ones.
+# torch's fused step gives wrong results for odd strides, and refuses sparse gradients.
 BEYOND_FUSED = {
     "4 transposed gradients, 32 by 32": (transposed_gradients(32), "AdamW"),
     "4 transposed gradients, 1024 by 1024": (transposed_gradients(1024), "AdamW"),
+    "4 weights with gaps, 32 by 32": (weights_with_gaps, "AdamW"),
     "512 rows of a sparse embedding, SGD": (sparse_rows(512), "SGD"),
     "65,536 rows, SGD": (sparse_rows(65_536), "SGD"),
     "512 rows of a sparse embedding, Adagrad": (sparse_rows(512), "Adagrad"),
