@@ -39,3 +39,40 @@ def test_format_1_continues_as_if_unbroken():
     assert resumed["monitor"].figures()["window/gradient_measure"] == pytest.approx(
         unbroken["monitor"].figures()["window/gradient_measure"], rel=1e-9
     )
+
+
+RUNS = {
+    **{f"theorem 3.{n}": (nearone.Adam, nearone.theorem_settings(f"3.{n}")) for n in range(1, 7)},
+    "amsgrad": (nearone.Adam, {"amsgrad": True, "eps": 0.0}),
+    "sgd": (nearone.SGD, {"momentum": 0.9}),
+    "rmsprop": (nearone.RMSprop, {"momentum": 0.5}),
+    "adafom": (nearone.AdaFom, {}),
+    "basic": (nearone.AdamW, {}),
+}
+
+
+def run_of(name):
+    cls, settings = RUNS[name]
+    model = torch.nn.ParameterList(Parameter(torch.ones(n).double()) for n in (3, 2))
+    optimizer = cls(model.parameters(), lr=0.1, **settings)
+    level = "basic" if name == "basic" else "full"
+    monitor = nearone.Monitor(optimizer, level=level, model=model, window=4)
+    return {"model": model, "optimizer": optimizer, "monitor": monitor}
+
+
+@pytest.mark.parametrize("step", [1, 6])
+@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("file", ["format-1-runs.pt"])
+def test_run_ends_as_in_the_release_that_saved_it(file, name, step):
+    """Each sample has the parts of `run_of(name)` after `step` seeds, and how that run ended."""
+    samples = torch.load(Path(__file__).with_name(file), weights_only=True)
+    saved, run = samples[f"{name}, step {step}"], run_of(name)
+    for part in run:
+        run[part].load_state_dict(saved[part])
+    train(run["optimizer"], range(step, 10))
+    expected, monitor = saved["after 10 steps"], run["monitor"]
+    assert_near(run["model"], expected["weights"])
+    assert monitor.figures()["window/gradient_measure"] == pytest.approx(expected["window"])
+    bounds = [] if name == "basic" else monitor.bounds()
+    values = {f"{b.name} {b.measure}": b.value for b in bounds if b.value is not None}
+    assert values == pytest.approx(expected["bounds"], rel=1e-9)
