@@ -5,9 +5,9 @@ import pytest
 import torch
 from support.variants import VARIANTS
 
-from nearone.kernels import eager
-from nearone.kernels.cpu import staged
-from nearone.optim import fused, plan
+from nearone.engine import engine, tasks
+from nearone.engine.routes import Routes
+from nearone.kernels.gpu import batch as gpu
 
 # Triton reads this when it is imported, so a process either interprets or compiles.
 os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
@@ -28,27 +28,32 @@ def drop_in(request):
 def backend(request, monkeypatch):
     """The last is the GPU back end, run on CPU tensors by Triton's interpreter."""
     if request.param == "eager":
-        monkeypatch.setattr(plan, "can_fuse", lambda *_: False)
-        monkeypatch.setattr(staged, "takes", lambda _: False)
+        monkeypatch.setattr(tasks, "kernel_takes", lambda _: False)
     if request.param == "triton":
         pytest.importorskip("triton")
         if os.environ["TRITON_INTERPRET"] != "1":
             pytest.skip("set TRITON_INTERPRET=1 to interpret")
-        monkeypatch.setattr(fused, "card_of", lambda weights: weights.device)
+        monkeypatch.setattr(gpu, "is_triton_device", lambda _: True)
     with np.errstate(all="ignore" if request.param == "triton" else None):
         yield request.param
 
 
+@pytest.fixture(autouse=True)
+def _kernels_start_working(monkeypatch):
+    """A back end that fails is given up for the whole process."""
+    monkeypatch.setattr(engine, "working_kernels", {"cpu", "gpu"})
+
+
 @pytest.fixture
 def eager_positions(monkeypatch):
-    """The positions of the parameters that the eager back end has been given."""
-    positions, run = set(), eager.run
+    """The positions of the parameters that have been stepped by torch operations."""
+    positions, run = set(), Routes._run_in_torch
 
-    def recording(task, *args, **kwargs):
-        positions.add(task.position)
-        return run(task, *args, **kwargs)
+    def recording(self, tasks, objects):
+        positions.update(task.info.position for task in tasks)
+        return run(self, tasks, objects)
 
-    monkeypatch.setattr(eager, "run", recording)
+    monkeypatch.setattr(Routes, "_run_in_torch", recording)
     return positions
 
 

@@ -13,8 +13,10 @@ LAYERS = [
     {"workloads", "trials"},
     {"monitor"},
     {"optim"},
+    {"engine"},
     {"kernels"},
-    {"rules", "schedules", "theorems", "theory", "record", "arrays"},
+    {"torch_internals"},
+    {"rules", "theorems", "theory", "record"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 PACKAGE = Path(nearone.__file__).parent
@@ -38,7 +40,7 @@ def test_imports_point_down():
             # The package's own names come from every layer, so they count as the top one.
             if top == "nearone" and DEPTH.get(part, 0) < depth:
                 upward.append((path.name, module))
-            if top in ("torch", "numba", "triton") and depth == len(LAYERS) - 1:
+            if top in ("torch", "llvmlite", "triton") and depth == len(LAYERS) - 1:
                 upward.append((path.name, module))
     assert not upward
 

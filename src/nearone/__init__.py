@@ -8,7 +8,7 @@ from nearone.record import RecordError, Run, load_run
 from nearone.theorems import theorem_settings
 
 if TYPE_CHECKING:
-    from nearone.monitor.bounds import Bound as Bound
+    from nearone.monitor.bounds.assessment import Bound as Bound
     from nearone.monitor.monitor import Monitor as Monitor
     from nearone.optim.adam import Adam as Adam
     from nearone.optim.adam import AdamW as AdamW
@@ -30,7 +30,7 @@ _HOMES = {
     **dict.fromkeys(["Adam", "AdamW"], "optim.adam"),
     **dict.fromkeys(["SGD", "Adagrad", "RMSprop"], "optim.classic"),
     **dict.fromkeys(["AdaBelief", "AdaFom", "GenericAdam", "Padam", "Yogi"], "optim.relatives"),
-    "Bound": "monitor.bounds",
+    "Bound": "monitor.bounds.assessment",
     "Monitor": "monitor.monitor",
     "Workload": "workloads",
     "advise": "tuning.rate",

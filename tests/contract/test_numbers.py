@@ -48,7 +48,7 @@ def test_step_count_passes_2_to_the_24(variant):
     assert (step.item(), step.dtype) == (2**24 + 2, torch.float64)
 
 
-@pytest.mark.parametrize("bad", [-1e-3, math.nan, math.inf, torch.tensor(-1.0)], ids=str)
+@pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf, torch.tensor(math.nan)], ids=str)
 @pytest.mark.parametrize("name", ["lr", "weight_decay"])
 def test_bad_setting_written_later_raises_before_any_change(variant, name, bad):
     pair = Pair(variant, arrange=lambda ps: [{"params": ps[:2]}, {"params": ps[2:]}])
@@ -61,6 +61,21 @@ def test_bad_setting_written_later_raises_before_any_change(variant, name, bad):
     assert_same(snapshot(pair.ours), before)
     group[name] = good
     pair.run(3)
+
+
+@pytest.mark.parametrize("name", ["lr", "weight_decay"])
+def test_schedule_that_ends_below_zero_steps_on_and_warns_once_beyond_rounding(variant, name):
+    pair = Pair(variant)
+
+    def run_with(value):
+        pair.ours.param_groups[0][name] = pair.theirs.param_groups[0][name] = value
+        pair.run(2)
+
+    run_with(0.01)
+    run_with(-3e-20)
+    with pytest.warns(UserWarning, match=f"{name} is -0.001"):
+        run_with(-1e-3)
+    run_with(-2e-3)
 
 
 def test_scheduler_that_writes_a_beta_above_one(variant):

@@ -15,7 +15,7 @@ from support.pairs import (
 )
 from torch.nn import Parameter
 
-from nearone.optim.plan import Plan
+from nearone.engine.plan import Plan
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
@@ -260,8 +260,8 @@ def test_thread_count_changes_nothing(variant, set_threads):
 
 def test_parameters_that_join_one_by_one(variant, monkeypatch):
     """As per-sample codes do. A plan for each would take time quadratic in their number."""
-    plans, start = [], Plan.start
-    monkeypatch.setattr(Plan, "start", lambda *given: plans.append(1) or start(*given))
+    plans, start = [], Plan.__init__
+    monkeypatch.setattr(Plan, "__init__", lambda *given: plans.append(1) or start(*given))
     pair = Pair(variant, parameters([(3,)] * 24))
 
     def keep_two():
@@ -270,7 +270,7 @@ def test_parameters_that_join_one_by_one(variant, monkeypatch):
                 p.grad = None
 
     pair.run(24, alter=keep_two)
-    assert len(plans) <= 8
+    assert len(plans) == 1
     pair.run(2)
 
 

@@ -26,7 +26,7 @@ CASES += [(90, case(variant.name)) for variant in VARIANTS if variant.name != "a
 
 
 def test_kernels_compile_with_wide_accesses_exact_arithmetic_and_no_spills(tmp_path):
-    script = Path(__file__).with_name("compile_for_cards.py")
+    script = Path(__file__).with_name("compile_for_gpus.py")
     settings = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     settings["PYTHONPATH"] = os.pathsep.join([str(script.parents[1]), *sys.path])
     command = [sys.executable, script, json.dumps(CASES)]

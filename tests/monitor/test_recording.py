@@ -21,8 +21,8 @@ from support.trajectory import Trajectory
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import nearone
-from nearone.kernels.cpu.batch import CpuBatch
-from nearone.monitor.course import Course
+from nearone.engine.routes import Routes
+from nearone.monitor.state import MonitorState
 from nearone.report import summary
 
 
@@ -292,7 +292,7 @@ def test_abandoned_monitor_is_collected_and_its_record_finished(tmp_path):
     assert len(nearone.load_run(tmp_path).steps["step"]) == 3
 
 
-@pytest.mark.parametrize(("owner", "name"), [(CpuBatch, "run"), (Course, "add")])
+@pytest.mark.parametrize(("owner", "name"), [(Routes, "run"), (MonitorState, "add")])
 def test_ctrl_c_waits_for_the_whole_step_and_its_sums(monkeypatch, owner, name):
     job, method = Job(None).train(range(2)), getattr(owner, name)
     job.monitor.figures()

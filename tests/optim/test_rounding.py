@@ -7,22 +7,45 @@ from support.trajectory import Trajectory
 from torch.nn import Parameter
 
 import nearone
-from nearone.kernels import rounding
-from nearone.kernels.eager import XP
-from nearone.kernels.program import Site
-from nearone.optim import plan
+from nearone.engine import rounding, tasks
+from nearone.kernels.program import replay
+from nearone.kernels.torch_ops.operations import OPERATIONS
+from nearone.rules.xp import Value
+
+
+def evaluated(formula, *tensors, position=0, elements=0):
+    """A formula's value, in torch operations."""
+    kinds = ("float" if tensor.is_floating_point() else "int" for tensor in tensors)
+    value = formula(
+        *(Value("given", kind, label=x) for kind, x in zip(kinds, tensors, strict=True))
+    )
+    emitters = {name: lambda _, *x, apply=apply: apply(*x) for name, apply in OPERATIONS.items()}
+    emitters |= {
+        **dict.fromkeys(["given", "constant"], lambda leaf: leaf.label),
+        "position": lambda _: torch.tensor(position, dtype=torch.int32),
+        "element": lambda _: torch.arange(elements, dtype=torch.int32),
+        "broadcast": lambda _, x: x,
+        "from_bits": lambda _, x: x.view(torch.float32),
+    }
+    return replay([value], emitters)[0]
 
 
 def noise(steps, elements, tensor=0, stream=0):
-    site = Site(XP.integer(tensor), torch.arange(elements, dtype=torch.int32))
-    return rounding.noise(XP, site, torch.arange(1.0, steps + 1)[:, None], stream)
+    counts = torch.arange(1.0, steps + 1)[:, None]
+    return evaluated(
+        lambda t: rounding.noise(t, stream), counts, position=tensor, elements=elements
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_each_element_is_rounded_to_a_neighbour_without_bias_over_many_steps(dtype):
     x = torch.tensor([1.0003, -1.0003, 0.99999, 2047.3, 3.3e-5, -7.1e-7, 2e-8, 1.0, 0.0, 6.1e-5])
     steps = 400_000
-    rounded = rounding.round_stochastically(XP, x.expand(steps, -1), dtype, noise(steps, len(x)))
+    rounded = evaluated(
+        lambda x, bits: rounding.round_stochastically(x, dtype, bits),
+        x.expand(steps, -1),
+        noise(steps, len(x)),
+    )
     assert_same(rounded.to(dtype).float(), rounded)
     low, high = rounded.amin(dim=0), rounded.amax(dim=0)
     assert ((low <= x) & (x <= high)).all()
@@ -69,7 +92,7 @@ def test_back_ends_round_alike(dtype, backend, monkeypatch):
         return snapshot(optimizer)
 
     fused = run()
-    monkeypatch.setattr(plan, "can_fuse", lambda *_: False)
+    monkeypatch.setattr(tasks, "kernel_takes", lambda *_: False)
     assert_same(run(), fused)
 
 

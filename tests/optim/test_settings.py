@@ -8,7 +8,7 @@ from support.pairs import assert_same, parameters, snapshot, train
 import nearone
 
 BAD_SETTINGS = [
-    ({"lr": -1}, "Invalid lr"),
+    ({"lr": math.inf}, "Invalid lr"),
     ({"lr": torch.ones(2)}, "1 element"),
     ({"eps": -1e-8}, "Invalid eps"),
     ({"weight_decay": math.nan}, "Invalid weight_decay"),
@@ -46,6 +46,12 @@ def test_bad_settings_raise_wherever_they_come_from(bad, message):
     with pytest.raises(ValueError, match=message):
         optimizer.step()
     assert_same(snapshot(optimizer), before)
+
+
+@pytest.mark.parametrize("name", ["lr", "weight_decay", "momentum"])
+def test_constructor_refuses_a_negative_setting_as_torchs_does(name):
+    with pytest.raises(ValueError, match=f"Invalid {name}"):
+        nearone.SGD(parameters(), **{name: -1e-20})
 
 
 def test_a_number_read_as_text_is_named():
@@ -136,7 +142,7 @@ def test_checkpoint_from_after_a_schedulers_end_loads():
     resumed = nearone.AdamW(parameters())
     resumed.load_state_dict(optimizer.state_dict())
     assert resumed.param_groups[0]["lr"] < 0
-    with pytest.raises(ValueError, match="Invalid lr"):
+    with pytest.warns(UserWarning, match="lr is -0.0007"):
         train(resumed, range(1))
 
 

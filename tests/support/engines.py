@@ -18,7 +18,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import nearone
-from nearone.kernels import eager
+from nearone.kernels.torch_ops import run as torch_ops
 
 STEPS, SAVED_AT, WINDOW = 11, 6, 4
 SETTINGS = {"lr": 0.05, "max_grad_norm": 0.5, **nearone.theorem_settings("3.5")}
@@ -63,7 +63,7 @@ class Training:
             self.optimizer.zero_grad()
             nn.functional.mse_loss(self.wrapped(batch[:, :5]), batch[:, 5:]).backward()
             if step == 4 and self.splits_batch and dist.get_rank() == 1:
-                getattr(self.optimizer, "optim", self.optimizer)._plan = None  # replans alone
+                getattr(self.optimizer, "optim", self.optimizer).engine.plan = None  # replans alone
             with counting(dist, "all_gather") as calls:
                 self.optimizer.step()
             self.monitor.log(loss=step)
@@ -119,11 +119,11 @@ def main(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
     results = {}
     for engine in ("ddp", "zero", "fsdp", "tensor"):
-        with counting(eager, "run") as calls:
+        with counting(torch_ops, "run") as calls:
             training = Training(engine, folder / engine).train(range(STEPS))
         results[engine] = training.outcome()
         results[engine, "collectives"] = training.collectives
-        results[engine, "eager weights"] = sum(gradient.numel() for _, gradient, *_ in calls)
+        results[engine, "eager weights"] = len(calls)
 
     for engine in ("ddp", "fsdp"):
         path, checkpoint = folder / f"{engine}-resumed", folder / f"{engine}-checkpoint"

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 
 from nearone.monitor.monitor import Monitor
-from nearone.optim import shards
+from nearone.torch_internals import is_dtensor
 
 Level = Literal["basic", "full"]
 RecordPath = str | PathLike[str] | None
@@ -44,7 +44,5 @@ class MonitorOwner:
         state = self.monitor.state_dict()
         vectors = state["vectors"]
         for name, vector in vectors.items():
-            vectors[name] = (
-                vector.full_tensor() if shards.is_distributed(vector) else vector
-            ).cpu()
+            vectors[name] = (vector.full_tensor() if is_dtensor(vector) else vector).cpu()
         return state

@@ -1,1 +1,1 @@
-"""Back ends that apply a `Program` to many tensors. None of them knows an optimizer by name."""
+"""Run a program on many tensors: compiled for the CPU or a GPU, or in torch operations."""

@@ -1,18 +1,22 @@
-"""How tensors lie in memory, and which a fused kernel may reach through raw addresses."""
+"""How tensors lie in memory, and which a compiled kernel may reach through raw addresses."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from nearone.kernels.program import KERNEL_DTYPES
+from nearone.kernels.program import Ints
+from nearone.torch_internals import has_real_storage
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _PAGE, _STAGGER_BYTES = 4096, 384
-_MOST_TO_COPY = 2**17  # elements: all copies are alive at once, and above this slices are quick
+# A formula in torch operations holds several temporaries, so it takes this many elements at most.
+# On the CPU that keeps them in the cache.
+_CPU_SLICE, _DEVICE_SLICE = 2**20, 2**24
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -20,91 +24,92 @@ def is_plain(tensor: Tensor) -> bool:
     return (
         type(tensor) in _PLAIN_TYPES
         and tensor.layout == torch.strided
-        and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
-        and torch._C._has_storage(tensor)
-        and not tensor.is_meta
+        and not (tensor.is_conj() or tensor.is_neg() or tensor.is_meta)
+        and has_real_storage(tensor)
     )
 
 
-class _Geometry(NamedTuple):
-    steps: tuple[tuple[int, int], ...]
-    """The stride and the size of each dimension whose stride matters."""
+def real_view(tensor: Tensor) -> Tensor:
+    """A complex tensor is stepped as its real and imaginary parts."""
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+class Geometry(NamedTuple):
+    dims: tuple[tuple[int, int], ...]
+    """The size and the stride of each dimension. A stride that does not matter is 0."""
     extent: int
     """Elements from the first to the last, both included."""
     is_dense: bool
+    repeats_elements: bool
+    """Whether several elements are one place in memory, as after `expand`."""
 
 
 @lru_cache(maxsize=4096)
-def _geometry_of(strides: tuple[int, ...], shape: tuple[int, ...]) -> _Geometry:
-    steps = tuple(step for step in zip(strides, shape, strict=True) if step[1] > 1)
+def _geometry(shape: tuple[int, ...], strides: tuple[int, ...]) -> Geometry:
+    dims = tuple((n, stride * (n > 1)) for n, stride in zip(shape, strides, strict=True))
+    if 0 in shape:
+        return Geometry(dims, 0, True, False)
+    steps = sorted((stride, size) for size, stride in dims if size > 1)
     covered, is_dense = 1, True
-    for stride, size in sorted(steps):
+    for stride, size in steps:
         is_dense, covered = is_dense and stride == covered, covered * size
-    return _Geometry(steps, 1 + sum(stride * (size - 1) for stride, size in steps), is_dense)
+    extent = 1 + sum(stride * (size - 1) for stride, size in steps)
+    return Geometry(dims, extent, is_dense, any(stride == 0 for stride, _ in steps))
 
 
-def _geometry(tensor: Tensor) -> _Geometry:
-    return _geometry_of(tensor.stride(), tensor.shape)
-
-
-def line_up(weights: Tensor, others: Iterable[Tensor]) -> bool:
-    """Whether all fill a block of memory in the same order, so that one index serves them all."""
-    if not is_plain(weights) or weights.numel() == 0:
-        return False
-    geometry, place = _geometry(weights), (weights.device, weights.shape)
-    return geometry.is_dense and all(
-        is_plain(other)
-        and (other.device, other.shape) == place
-        and _geometry(other) == geometry
-        and other.dtype.to_real() in KERNEL_DTYPES
-        for other in others
-    )
-
-
-def _span(tensor: Tensor) -> int:
-    return _geometry(tensor).extent * tensor.element_size()
+def geometry(tensor: Tensor) -> Geometry:
+    return _geometry(tensor.shape, tensor.stride())
 
 
 def has_its_memory(tensor: Tensor) -> bool:
     """False after the storage has been freed or shrunk, as sharding libraries do."""
-    if not is_plain(tensor) or tensor.numel() == 0:
+    if not is_plain(tensor) or not (extent := geometry(tensor).extent):
         return True
-    offset = int(tensor.storage_offset()) * tensor.element_size()
-    return offset + _span(tensor) <= tensor.untyped_storage().nbytes()
+    needed = (int(tensor.storage_offset()) + extent) * tensor.itemsize
+    return needed <= tensor.untyped_storage().nbytes()
 
 
-def relaid(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
-    """A copy with these strides, of a small CPU tensor of this shape. Anything else as it is."""
-    suits = is_plain(tensor) and tensor.is_cpu and tensor.shape == shape
-    differs = suits and tensor.stride() != strides
-    if differs and tensor.numel() <= _MOST_TO_COPY and has_its_memory(tensor):
-        return tensor.new_empty_strided(shape, strides).copy_(tensor.detach())
-    return tensor
+def loop_layout(vectors: Sequence[Tensor]) -> list[int]:
+    """How a loop finds matching elements of a gradient, its weights and further vectors.
+
+    Empty if all fill a block of memory in the same order, so that one index serves them all.
+    Otherwise the numbers of dimensions and of vectors, then for each dimension its size and every
+    vector's stride. The dimensions are in the order of the weights' strides, innermost first.
+    """
+    own = geometry(vectors[1])
+    if own.is_dense and all(geometry(vector) == own for vector in vectors):
+        return []
+    views = [real_view(vector.detach()) for vector in vectors]
+    dims = zip(views[1].shape, *(view.stride() for view in views), strict=True)
+    ordered = sorted((dim for dim in dims if dim[0] > 1), key=lambda dim: dim[2])
+    return [len(ordered), len(vectors), *(number for dim in ordered for number in dim)]
 
 
-def repeats_elements(tensor: Tensor) -> bool:
-    """Whether several elements are one place in memory, as after `expand`."""
-    return (
-        is_plain(tensor) and tensor.numel() > 0 and any(s == 0 for s, _ in _geometry(tensor).steps)
-    )
-
-
-def extents(tensors: Iterable[Tensor]) -> list[tuple[int, int]]:
-    """The first address, and that after the last, of each tensor that has memory of its own."""
-    return [(x.data_ptr(), x.data_ptr() + _span(x)) for x in tensors if is_plain(x) and x.numel()]
-
-
-def overlapping(owners: Sequence[Iterable[Tensor]]) -> set[int]:
-    """The owners with a tensor whose memory meets that of another tensor."""
-    owned = sorted((*extent, owner) for owner, own in enumerate(owners) for extent in extents(own))
-    found: set[int] = set()
-    reach = reaching_owner = 0
-    for start, end, owner in owned:
-        if start < reach:
-            found |= {owner, reaching_owner}
-        if end > reach:
-            reach, reaching_owner = end, owner
+def overlapping(starts: Ints, lengths: Ints) -> NDArray[np.bool_]:
+    """Which of these stretches of memory meet another."""
+    order = starts.argsort()
+    first, reach = starts[order], np.maximum.accumulate((starts + lengths)[order])
+    meets_earlier = first[1:] < reach[:-1]
+    found = np.zeros(len(starts), bool)
+    found[order[1:][meets_earlier]] = found[order[:-1][meets_earlier]] = True
     return found
+
+
+def slice_limit(tensor: Tensor) -> int:
+    return _CPU_SLICE if tensor.is_cpu else _DEVICE_SLICE
+
+
+def slices(vectors: Sequence[Tensor], start: int = 0) -> Iterator[tuple[int, Sequence[Tensor]]]:
+    """Matching views of the vectors, within `slice_limit`, each with its first element's index."""
+    whole = vectors[0]
+    if whole.numel() <= slice_limit(whole) or not all(map(is_plain, vectors)):
+        yield start, vectors
+        return
+    row_size = whole.numel() // len(whole)
+    rows = max(slice_limit(whole) // row_size, 1)
+    for first in range(0, len(whole), rows):
+        cut = first if rows == 1 else slice(first, first + rows)
+        yield from slices([vector[cut] for vector in vectors], start + first * row_size)
 
 
 def dense_strides(tensor: Tensor) -> tuple[int, ...]:

@@ -15,10 +15,13 @@ DECAY_SHARE = 0.6
 _FORGETTING_SHARE = 0.2
 _SHORTEST_WINDOW = 50
 _WIDEST_RATE_RANGE = 2.0
+_OUTLIER = 8.0
 
 
-def cooldown_gain(z: Floats, rates: Floats, *, is_first: bool) -> tuple[float | None, str]:
-    """The estimate and what it is, or None and why there is none."""
+def cooldown_gain(
+    z: Floats, gradient_norms: Floats, rates: Floats, *, is_first: bool
+) -> tuple[float | None, str]:
+    """The estimate and what it is, or None and why there is none. An unknown norm is NaN."""
     if not np.isfinite(z).all():
         return None, "the window has values that are not finite."
     if len(z) < _SHORTEST_WINDOW:
@@ -27,6 +30,10 @@ def cooldown_gain(z: Floats, rates: Floats, *, is_first: bool) -> tuple[float | 
         return None, "in the first window the descent is still far from steady."
     if not 0 < rates.max() <= _WIDEST_RATE_RANGE * rates.min():
         return None, "the rate was 0, or changed by more than a factor 2, within the window."
+    known = gradient_norms[gradient_norms > 0]
+    if len(known) and known.max() > _OUTLIER * np.median(known):
+        times = f"{known.max() / np.median(known):.0f} times"
+        return None, f"a gradient of {times} the usual norm disturbed the window."
 
     steps = np.arange(len(z))[int(_FORGETTING_SHARE * len(z)) :]
     (slope, rattling), covariance = np.polyfit(steps, z[steps], 1, cov=True)

@@ -1,60 +1,102 @@
-"""The user's logged values, on their way to the row of the latest step."""
+"""The user's logged values, on their way to the row of their own step.
 
+A loop may log its loss before the backward pass, between that and the step, or after the step, and
+GradScaler may skip the step without a word. Two signs tell these apart: whether autograd has
+recorded a forward pass since the latest step, and whether there is a gradient that no step has
+taken.
+"""
+
+import weakref
 from collections import defaultdict, deque
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
 from nearone.kernels.gpu.transfers import fetched
+from nearone.torch_internals import autograd_node_count, version
 
 Values = dict[str, float | Tensor]
-
-
-class SkipSensor:
-    """Knows whether a step has been tried, and not taken, since the latest one.
-
-    GradScaler skips a step without calling the optimizer. But before each try it asks whether the
-    optimizer `_step_supports_amp_scaling`. This stands in for that flag, and always says no.
-    """
-
-    def __init__(self) -> None:
-        self.was_tried = False
-
-    def attach(self, optimizer: Any) -> None:
-        optimizer._step_supports_amp_scaling = self
-
-    def __bool__(self) -> bool:
-        self.was_tried = True
-        return False
+_FORWARD_PASS = 8  # more operations than a loop spends on scaling its loss for the log
 
 
 class Logs:
-    """The training's thread adds to it, and any thread may drain it."""
-
     def __init__(self) -> None:
-        self.skips = SkipSensor()
+        self.parameter: Tensor | None = None
+        """One that is being trained. Its gradient stands for all of them."""
         self._waiting: deque[tuple[int, Values]] = deque()
-        self._names_in_row: set[str] | None = None
-        """None for a row from before a checkpoint, which may have any."""
+        self._undecided: list[tuple[Callable[[], Tensor | None], Values]] = []
+        """Values logged while a gradient waited. They are the next step's if that takes it."""
+        self._early: dict[str, float] = {}
+        """The names that are logged before the backward pass, with the size of a forward pass."""
+        self.resume(0)
 
-    def start_row(self, *, resumed: bool = False) -> None:
-        self.skips.was_tried = False
-        self._names_in_row = None if resumed else set()
+    def resume(self, step: int) -> None:
+        """The latest row is from before a checkpoint, and may have any name."""
+        self._undecided.clear()
+        self._start_row(step, None)
+        self._row: dict[str, int] | None = None
+        """The names in the latest row, each with autograd's count when it was logged."""
 
-    def add(self, step: int, values: Values) -> None:
-        """After a skipped step, the row keeps what it has: the new loss is another batch's."""
-        names = self._names_in_row
-        if self.skips.was_tried:
-            values = {} if names is None else {k: v for k, v in values.items() if k not in names}
-        if names is not None:
-            names.update(values)
-        self._waiting.append((step, values))
+    def _start_row(self, step: int, gradient: Tensor | None) -> None:
+        self._step, self._row, self.was_skipped = step, {}, False
+        self._nodes_at_step = autograd_node_count()
+        self._taken = None if gradient is None else (weakref.ref(gradient), version(gradient))
+
+    def stepped(self, step: int) -> None:
+        gradient = None if self.parameter is None else self.parameter.grad
+        own: list[Values] = []
+        if self._undecided:
+            own = [
+                values for waiting, values in self._undecided if waiting() is gradient is not None
+            ]
+            self._undecided = [x for x in self._undecided if not (x[0]() is gradient is not None)]
+            self.settle()
+        self._start_row(step, gradient)
+        for values in own:
+            self._put(values, self._nodes_at_step)
+
+    def settle(self) -> None:
+        """Values whose step was not taken fill the gaps in the latest row, and replace nothing."""
+        for _, values in self._undecided:
+            if self._row is not None:
+                self._put({k: x for k, x in values.items() if k not in self._row}, 0)
+        self._undecided.clear()
+
+    def add(self, values: Values) -> None:
+        now = autograd_node_count()
+        since_step, row = now - self._nodes_at_step, self._row
+        gradient = self._waiting_gradient(has_run_forward=since_step > 0)
+        if since_step > 0 and row is None and gradient is None:
+            self._early = dict.fromkeys(values, min(since_step / 2, _FORWARD_PASS)) | self._early
+        if early := [k for k in self._early.keys() & values.keys() if since_step > self._early[k]]:
+            self._waiting.append((self._step + 1, {name: values.pop(name) for name in early}))
+        if gradient is not None:
+            self._undecided.append((weakref.ref(gradient), values))
+        elif row is None:
+            self._waiting.append((self._step, {} if self.was_skipped else values))
+        else:
+            # After a skipped step or another forward pass, the new loss is another batch's.
+            keeps = (k for k in row.keys() & values.keys() if self.was_skipped or row[k] != now)
+            for name in keeps:
+                del values[name]
+            self._put(values, now)
+
+    def _waiting_gradient(self, *, has_run_forward: bool) -> Tensor | None:
+        gradient = None if self.parameter is None else self.parameter.grad
+        if gradient is None or self._taken is None or self._taken[0]() is not gradient:
+            return gradient
+        # A loop that zeroes its gradients in place has the same tensor at every step.
+        return gradient if has_run_forward and version(gradient) != self._taken[1] else None
+
+    def _put(self, values: Values, nodes: int) -> None:
+        if self._row is not None:
+            self._row.update(dict.fromkeys(values, nodes))
+        self._waiting.append((self._step, values))
 
     def drain(self) -> Iterator[tuple[str, list[int], list[float]]]:
         """Each name that is waiting, with its steps and values."""
         steps, numbers = defaultdict(list), defaultdict(list)
-        for _ in range(len(self._waiting)):
+        while self._waiting:
             step, values = self._waiting.popleft()
             for name, value in values.items():
                 steps[name].append(step)

@@ -16,21 +16,18 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from nearone.monitor import references
-from nearone.monitor.bounds import MEASURES, Assessment, Bound
-from nearone.monitor.course import Course, NonFinite
+from nearone.engine.parameters import parameters_of
+from nearone.monitor import checkpoint, references
+from nearone.monitor.bounds.assessment import MEASURES, Assessment, Bound
+from nearone.monitor.buffers import ParameterBuffers
 from nearone.monitor.observer import StepObserver
 from nearone.monitor.recorder import Recorder
 from nearone.monitor.references import Reference
+from nearone.monitor.state import MonitorState, NonFinite
 from nearone.monitor.statistics import Statistics
-from nearone.monitor.tracks import Tracks
-from nearone.optim import shards
 from nearone.optim.base import Optimizer
-from nearone.optim.entries import entries_of
-from nearone.optim.untraced import untraced
 from nearone.theory import Measure
-
-CHECKPOINT_FORMAT = 1
+from nearone.torch_internals import local, untraced
 
 
 class Monitor:
@@ -62,21 +59,20 @@ class Monitor:
         if not isinstance(window, int) or window < 2:
             raise ValueError(f"window must be a whole number of steps, at least 2; got {window!r}.")
         self._optimizer = _unwrapped(optimizer)
+        self._engine = engine = self._optimizer.engine
         statistics = Statistics(full=level == "full", referenced=reference is not None)
-        self._tracks = tracks = Tracks(statistics, model, self._optimizer._zero)
-        tracks.follow(tracks.whole_model(entries_of(self._optimizer.param_groups)))
+        self._buffers = buffers = ParameterBuffers(statistics, model, engine.zero_finder)
+        buffers.follow(buffers.whole_model(parameters_of(self._optimizer.param_groups)))
         if reference is not None:
-            trained = (entry.position for entry in tracks.entries if entry.parameter.requires_grad)
-            given = references.resolve(reference, tracks.entries, trained)
-            tracks.reference = {position: tensor.clone() for position, tensor in given.items()}
-        recorder = Recorder(path)
-        course = Course(statistics.full, window)
-        info = partial(_describe, weakref.proxy(self._optimizer), level, window)
-        self._observer = StepObserver(statistics, course, tracks, recorder, info)
-        self._optimizer._observe(self._observer)
-        self._observer.logs.skips.attach(self._optimizer._zero or self._optimizer)
-        if recorder.writes and not tracks.spread:
-            self._observer.keep_record_fresh(self._optimizer)
+            trained = (info.position for info in buffers.infos if info.parameter.requires_grad)
+            given = references.resolve(reference, buffers.infos, trained)
+            buffers.reference = {position: tensor.clone() for position, tensor in given.items()}
+        state = MonitorState(statistics.full, window)
+        describe = partial(_describe, weakref.proxy(self._optimizer), level, window)
+        self._observer = StepObserver(
+            self._optimizer, engine, statistics, state, buffers, Recorder(path), describe
+        )
+        engine.observe(self._observer)
 
     def __enter__(self) -> Self:
         return self
@@ -87,43 +83,42 @@ class Monitor:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        # The other ranks may not have failed, and would never join a collective.
-        self._detach(finish=error is None or not self._tracks.spread)
+        if error is None:
+            self.close()
+        else:  # the other ranks may not have failed, and would never join a collective
+            self._observer.close_alone()
 
     def close(self) -> None:
         """Stop watching and finish the record. `measure` and `bounds` still answer."""
-        self._detach(finish=True)
-
-    def _detach(self, *, finish: bool) -> None:
-        if self._attached:
-            self._optimizer._observe(None)
-        self._observer.finish(with_last_window=finish)
-
-    @property
-    def _attached(self) -> bool:
-        return self._optimizer._observer is self._observer
+        self._observer.close(with_collectives=True)
 
     @property
     def steps(self) -> int:
         """How many steps it has seen, those before a checkpoint included."""
-        return self._observer.step_count
+        with self._engine.lock:
+            self._follow_rollback()
+            return self._observer.step_count
 
     @property
     def first_non_finite(self) -> NonFinite | None:
         """The step and the tensor of the first gradient with a NaN or an infinity."""
-        return self._course().non_finite
+        with self._up_to_date() as state:
+            return state.non_finite
 
     @property
     def last_window(self) -> dict[str, Any] | None:
         """The last whole window, as the record has it."""
-        return self._observer.course.last_window
+        return self._observer.state.last_window
 
     @untraced
     def log(self, /, **values: float | Tensor) -> None:
-        """Add numbers, such as `loss`, to the latest step's row. A skipped step has no row."""
-        if not self._attached:
-            raise ValueError("The monitor is closed. Log before closing it.")
-        self._observer.log({name: _loggable(name, value) for name, value in values.items()})
+        """Add numbers, such as `loss`, to the row of their batch's step, before it or after it."""
+        numbers = {name: _loggable(name, value) for name, value in values.items()}
+        with self._engine.lock:
+            if self._observer.is_closed:
+                raise ValueError("The monitor is closed. Log before closing it.")
+            self._follow_rollback()
+            self._observer.log(numbers)
 
     def figures(self) -> dict[str, float]:
         """The latest step's columns, and the last whole window's numbers as "window/...".
@@ -131,9 +126,8 @@ class Monitor:
         It is for a logger, and leaves out what is NaN or unknown. For a sharded model the step is
         the last window's last, so that asking is no collective.
         """
-        if not self._tracks.spread:
-            self._observer.digest()
-        figures, window = dict(self._observer.latest), self.last_window or {}
+        with self._engine.lock if self._buffers.sharding else self._up_to_date():
+            figures, window = dict(self._observer.latest), self.last_window or {}
         for name in ("gradient_measure", "momentum_measure", "cooldown_gain"):
             figures[f"window/{name}"] = math.nan if window.get(name) is None else window[name]
         return {name: value for name, value in figures.items() if not math.isnan(value)}
@@ -158,9 +152,10 @@ class Monitor:
             raise ValueError(f"No measure {measure!r}; choose 'momentum' or 'gradient'.")
         if not 0 <= radius < math.inf:
             raise ValueError(f"radius must be finite and at least 0, got {radius}.")
-        at = self._assess(reference).at
+        assessment = self._assess(reference)
+        at = assessment.at
         growth = radius * getattr(at.slopes, measure) if radius else 0.0
-        return float(getattr(at.measures, measure) + growth) / self.steps
+        return float(getattr(at.measures, measure) + growth) / assessment.sums.steps
 
     def split(self, reference: Reference | None = None) -> dict[str, float]:
         """The measures' exact parts: progress + drift + step, and the gradient's further lag."""
@@ -174,63 +169,64 @@ class Monitor:
         """Every bound on both measures: its value for this run, or why it has none."""
         return list(self._assess(reference).bounds())
 
-    def _course(self) -> Course:
-        self._observer.digest()
-        return self._observer.course
+    def _follow_rollback(self) -> None:
+        """Loading an optimizer drops its plan. Shards go back together, at their next step."""
+        if self._engine.plan is None and not (self._observer.is_closed or self._buffers.sharding):
+            self._observer.follow_rollback()
+
+    @contextmanager
+    def _up_to_date(self) -> Iterator[MonitorState]:
+        with self._observer.exclusive():
+            self._follow_rollback()
+            self._observer.flush()
+            yield self._observer.state
+        self._observer.warn()
 
     def _assess(self, reference: Reference | None) -> Assessment:
-        course, tracks = self._course(), self._tracks
-        if not course.full:
+        if not self._observer.state.full:
             raise ValueError(
                 "This needs the whole run's sums. Create the Monitor with level='full'."
             )
-        if not course.steps:
-            raise ValueError("The monitor has seen no step yet. Call optimizer.step() first.")
-        given = None
-        if reference is not None:
-            given = references.resolve(reference, tracks.entries, tracks.by_position)
-        with torch.no_grad(), np.errstate(all="ignore"):
-            return course.assess(tracks, given)
+        with self._up_to_date() as state:
+            if not state.sums.steps:
+                raise ValueError("The monitor has seen no step yet. Call optimizer.step() first.")
+            buffers, given = self._buffers, None
+            if reference is not None:
+                given = references.resolve(reference, buffers.infos, buffers.by_position)
+            return state.assess(buffers, given)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the monitor's state, to save beside the model's and the optimizer's."""
-        with self._observer.lock:
-            course = self._course().to_json()
-            place = self._observer.recorder.place()
-        inventory = self._tracks.inventory()
-        vectors = self._tracks.state_dict(set(inventory["tracked"]))
-        about = {"format": CHECKPOINT_FORMAT, "record": place, **inventory}
-        return {"about": json.dumps(about), "course": course, "vectors": vectors}
+        with self._up_to_date() as state:
+            stepped, unmoved = self._buffers.stepped_and_unmoved()
+            about = checkpoint.About(self._observer.recorder.identity(), stepped, unmoved)
+            vectors = self._buffers.state_dict(set(stepped))
+            return {**checkpoint.to_texts(about, state), "vectors": vectors}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue from a checkpoint. Steps recorded after it are superseded, not erased."""
         if not {"about", "course", "vectors"} <= state_dict.keys():
             raise ValueError("This is not a Monitor's state. Pass what its state_dict() returned.")
+        observer, buffers = self._observer, self._buffers
         with _naming_damage():
-            about = json.loads(state_dict["about"])
-            if about["format"] > CHECKPOINT_FORMAT:
+            about, saved = checkpoint.from_texts(state_dict)
+            mine, level = observer.state, "full" if saved.full else "basic"
+            if (saved.full, saved.window_length) != (mine.full, mine.window_length):
                 raise ValueError(
-                    "The monitor's checkpoint is from a newer nearone. Upgrade to load it."
+                    f"The checkpoint is of a Monitor with level={level!r} and "
+                    f"window={saved.window_length}. Create this one with the same."
                 )
-            place, tracked, unweighted = about["record"], about["tracked"], about["unweighted"]
-            saved = Course.from_json(state_dict["course"])
-            vectors = self._tracks.saved_tracks(state_dict["vectors"], tracked)
-        mine = self._observer.course
-        if (saved.full, saved.window_length) != (mine.full, mine.window_length):
-            level = "full" if saved.full else "basic"
-            raise ValueError(
-                f"The checkpoint is of a Monitor with level={level!r} and "
-                f"window={saved.window_length}. Create this one with the same."
-            )
-        if self._attached:  # first, since its plan has the addresses of the vectors to be replaced
-            self._optimizer._observe(self._observer)
-        with self._observer.undisturbed():
-            self._observer.digest()
-            own = list(entries_of(self._optimizer.param_groups))
-            self._tracks.follow(self._tracks.whole_model(own))
-            self._tracks.load(vectors, unweighted, own)
-            self._observer.recorder.go_to(place)
-            self._observer.resume(saved)
+            vectors = buffers.unflatten(state_dict["vectors"], about.stepped)
+        with observer.exclusive():
+            if not observer.is_closed:  # the plan has the addresses of the buffers to be replaced
+                self._engine.observe(observer)
+            observer.flush()
+            own = list(parameters_of(self._optimizer.param_groups))
+            buffers.follow(buffers.whole_model(own))
+            buffers.load(vectors, about.unmoved, own)
+            observer.recorder.resume(about.record)
+            observer.savepoints.clear()
+            observer.resume(saved)
 
 
 @contextmanager
@@ -246,8 +242,8 @@ def _naming_damage() -> Iterator[None]:
 
 
 def _describe(optimizer: Optimizer, level: str, window: int) -> dict[str, Any]:
-    groups = (optimizer._zero or optimizer).param_groups
-    names = optimizer.defaults.keys() | optimizer._keywords
+    groups = (optimizer.engine.zero_finder.zero or optimizer).param_groups
+    names = optimizer.defaults.keys() | optimizer.keywords
     settings = [{k: v for k, v in group.items() if k in names} for group in groups]
     return {
         "optimizer": optimizer.__class__.__name__,
@@ -268,15 +264,16 @@ def _unwrapped(optimizer: Any) -> Optimizer:
     """accelerate's and Lightning's wrappers keep the real one as `optimizer`; ZeRO as `optim`."""
     while hasattr(optimizer, "optimizer"):
         optimizer = optimizer.optimizer
-    optimizer = getattr(optimizer, "optim", optimizer)
+    wrapper, optimizer = optimizer, getattr(optimizer, "optim", optimizer)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(
             f"The monitor's sums come from nearone's own step, so it cannot watch "
             f"{type(optimizer).__module__}.{type(optimizer).__name__}. Use nearone.AdamW or "
             "another of nearone's optimizers."
         )
-    if optimizer._observer is not None:
+    if optimizer.engine.observer is not None:
         raise ValueError("This optimizer has a monitor already. Close that one first.")
+    optimizer.engine.zero_finder.consider(wrapper)
     return optimizer
 
 
@@ -284,7 +281,7 @@ def _loggable(name: str, value: Any) -> float | Tensor:
     if isinstance(value, (float, int)):
         return float(value)
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
-        value = shards.local(value.detach())
+        value = local(value.detach())
         return value.item() if value.is_cpu else value.clone()  # type: ignore[no-any-return]
     if isinstance(value, Tensor) or not hasattr(value, "__float__") or np.size(value) != 1:
         raise ValueError(f"{name} must be one number, such as a mean; got {value!r:.60}.")

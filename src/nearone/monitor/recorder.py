@@ -1,22 +1,39 @@
 """Open a monitor's record at the right place: new, or after a checkpoint."""
 
+import os
 import secrets
 import warnings
+import weakref
 from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from nearone.optim import shards
+from nearone.engine.sharding import is_first_rank
 from nearone.record import RecordError, RecordWriter, check_writable, holds_run, load_run
 from nearone.record.folder import read_run_id
+
+_open: "weakref.WeakSet[Recorder]" = weakref.WeakSet()
+_inherited: list[RecordWriter | None] = []
+"""In a forked child, its parent's writers. They are kept, since collecting one would close it."""
+
+
+def _disown_records() -> None:
+    for recorder in _open:
+        _inherited.append(recorder.writer)
+        recorder.writer, recorder._path, recorder.is_inherited = None, None, True
+    _open.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_records)
 
 
 class Recorder:
     """The folder is opened at the first step, since a checkpoint may be loaded before then."""
 
     def __init__(self, path: str | PathLike[str] | None) -> None:
-        self._is_elsewhere = path is not None and not shards.is_first_rank()
+        self._is_elsewhere = path is not None and not is_first_rank()
         self._path = None if path is None or self._is_elsewhere else Path(path).absolute()
         if self._path:
             check_writable(self._path)
@@ -25,6 +42,8 @@ class Recorder:
         self._lineage: str | None = None
         self._info: dict[str, Any] = {}
         self._is_stalled = False
+        self.is_inherited = False
+        """Whether this is a forked child of the process that writes the record."""
 
     @property
     def writes(self) -> bool:
@@ -38,6 +57,7 @@ class Recorder:
             found = (read_run_id(path), load_run(path).lineage) if holds_run(path) else None
             self._run_id, self._lineage = found or (secrets.token_hex(8), "")
         self._info = info()
+        _open.add(self)
         try:
             self._start(path, self._run_id, steps)
         except FileExistsError:
@@ -76,13 +96,14 @@ class Recorder:
             self.writer.close()
         self.writer, self._is_stalled = None, False
 
-    def place(self) -> list[str | None]:
+    def identity(self) -> list[str | None]:
         """Which run this is and which branch of it, for a checkpoint."""
         return [self._run_id, self._lineage or ""]
 
-    def go_to(self, place: list[str | None]) -> None:
+    def resume(self, identity: list[str | None]) -> None:
+        """Continue that run and branch, from the step that the next `open` names."""
         self.close()
-        run_id, self._lineage = place
+        run_id, self._lineage = identity
         self._run_id = None if self._is_elsewhere else run_id
 
 

@@ -4,37 +4,43 @@ Positions are taken from the anchor z, the weights at the window's start. That k
 small, and stays exact if something other than the optimizer moves the weights.
 """
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from nearone.arrays import Array, Namespace
-from nearone.kernels.program import Totals
-from nearone.rules import Decay, Update
-from nearone.schedules import Coefficients
+from nearone.engine.stages import Observation, TracedStep
+from nearone.kernels.reductions import MAX, MIN, SUM, Reduction
+from nearone.rules import xp
+from nearone.rules.xp import Array
 
 Terms = dict[str, Array]
 
-_BASIC: Totals = {
-    "gradient_square": "sum",  # first, where a card marks a skipped step
-    "momentum_square": "sum",
-    "update_square": "sum",
-    "weighted_update_square": "sum",
-    "gradient_from_start": "sum",
-    "momentum_from_start": "sum",
-    "max_gradient": "max",
-    "min_v": "min",
+
+class Reported(NamedTuple):
+    """The scalars of one step of one tensor. All are NaN if it had no gradient."""
+
+    t: Array
+    lr: Array
+    gap1: Array
+    gap2: Array
+    c: Array
+    decoupled_decay: Array
+    gradient_scale: Array
+
+
+_BASIC = {
+    **dict.fromkeys(["gradient_square", "momentum_square", "update_square"], SUM),
+    **dict.fromkeys(["weighted_update_square", "gradient_from_start", "momentum_from_start"], SUM),
+    "max_gradient": MAX,
+    "min_v": MIN,
 }
-_FULL: Totals = {
-    "w_rise": "sum",
-    "slack": "sum",
-    "spread_before": "sum",
-    "spread_after": "sum",
-    "min_h": "min",
-    "max_h": "max",
+_FULL = {
+    **dict.fromkeys(["w_rise", "slack", "distance_before", "distance_after"], SUM),
+    "min_h": MIN,
+    "max_h": MAX,
 }
-_REFERENCED: Totals = {"gradient_measure": "sum", "momentum_measure": "sum"}
-_FULL_VECTORS = ("gradient_sum", "momentum_sum", "w", "falls", "fall_moment", "lowest", "highest")
+_REFERENCED = {"gradient_measure": SUM, "momentum_measure": SUM}
+_FULL_BUFFERS = ("gradient_sum", "momentum_sum", "w", "falls", "fall_moment", "lowest", "highest")
 
 
 @dataclass(frozen=True)
@@ -43,87 +49,78 @@ class Statistics:
     referenced: bool
 
     @property
-    def vectors(self) -> tuple[str, ...]:
-        return ("anchor", *_FULL_VECTORS * self.full, *("reference",) * self.referenced)
+    def buffers(self) -> tuple[str, ...]:
+        return ("anchor", *_FULL_BUFFERS * self.full, *("reference",) * self.referenced)
 
     @property
-    def totals(self) -> Totals:
-        return {
-            **_BASIC,
-            **(_FULL if self.full else {}),
-            **(_REFERENCED if self.referenced else {}),
-        }
+    def reductions(self) -> Mapping[str, Reduction]:
+        """The totals of each tensor, which follow the `Reported` scalars in its row of results."""
+        return _BASIC | (_FULL if self.full else {}) | (_REFERENCED if self.referenced else {})
 
-    def observe(
-        self,
-        xp: Namespace,
-        update: Update,
-        decay: Decay,
-        k: Coefficients,
-        vectors: Mapping[str, Array],
-    ) -> tuple[Terms, Terms]:
-        g, (m, v, h, _) = update.gradient, update.moments
-        y, delta = update.before - vectors["anchor"], update.after - update.before
+    def observe(self, traced: TracedStep, buffers: Mapping[str, Array]) -> Observation:
+        before, after, g, update, step, decay = traced
+        m = g if update.m is None else update.m
+        y, delta = before - buffers["anchor"], after - before
         delta_square = delta * delta
+        stores: Terms = {}
         terms = {
             "gradient_square": g * g,
             "momentum_square": m * m,
             "update_square": delta_square,
-            "weighted_update_square": h * delta_square,
+            "weighted_update_square": update.h * delta_square,
             "gradient_from_start": g * y,
             "momentum_from_start": m * y,
             "max_gradient": abs(g),
-            "min_v": math.inf if v is None else v,
+            "min_v": update.v,
         }
         if self.referenced:
-            x = update.before - vectors["reference"]
+            x = before - buffers["reference"]
             terms |= {"gradient_measure": g * x, "momentum_measure": m * x}
-        if not self.full:
-            return {}, terms
-        stores, more = _whole_run(xp, update, decay, k, vectors, y)
-        return stores, terms | more
+        if self.full:
+            stores, more = _whole_run(traced, buffers, m, y)
+            terms |= more
+        scalars = update.gap1, update.gap2, update.c, 0.0 if decay is None else decay
+        reported = Reported(step.t, step.lr, *scalars, step.gradient_scale)
+        return Observation(
+            stores, reported, [(x, terms[name]) for name, x in self.reductions.items()]
+        )
 
 
 def _whole_run(
-    xp: Namespace,
-    update: Update,
-    decay: Decay,
-    k: Coefficients,
-    vectors: Mapping[str, Array],
-    y: Array,
+    traced: TracedStep, buffers: Mapping[str, Array], m: Array, y: Array
 ) -> tuple[Terms, Terms]:
     """What it takes to evaluate the measures and the sharp bound at any reference θ, afterwards.
 
-    The sharp bound exceeds the measure by the squares that its derivation drops: ½ n (θ_k - θ)² for
-    each fall n of w, and λ c h (θ_k - θ/2)² for decay. Their sum, the slack, is a quadratic in θ
-    with the coefficients `falls` and `fall_moment`. Adding up the bound's own terms would subtract
-    two numbers that grow as 1/α.
+    Write a step as -m / w. The sharp bound exceeds the measure by the squares that its derivation
+    drops: ½ n (θ_k - θ)² for each fall n of w, and λ c h (θ_k - θ/2)² for decay. Their sum, the
+    slack, is a quadratic in θ with the coefficients `falls` and `fall_moment`. Adding up the
+    bound's own terms would subtract two numbers that grow as 1/lr.
     """
-    before, after, g, (m, _, h, _) = update
-    moving = k.alpha > 0.0
-    w = xp.where(moving, k.c / xp.where(moving, k.alpha, 1.0) * h, vectors["w"])
-    fall = xp.maximum(vectors["w"] - w, 0.0)
+    before, after, g, update, step, decay = traced
+    moving, h = step.lr > 0.0, update.h
+    w = xp.where(moving, update.c / xp.where(moving, step.lr, 1.0) * h, buffers["w"])
+    fall = xp.maximum(0.0, buffers["w"] - w)
     moment = fall * y
     slack = moment * y
-    if decay == "decoupled":
-        weight, doubled = xp.where(moving, 0.5 * k.weight_decay * k.c, 0.0) * h, y + before
+    if decay is not None:
+        weight, doubled = xp.where(moving, 0.5 * decay * update.c, 0.0) * h, y + before
         fall, moment = fall + weight, moment + weight * doubled
         slack = slack + weight * doubled * doubled
     stores = {
-        "gradient_sum": vectors["gradient_sum"] + g,
-        "momentum_sum": vectors["momentum_sum"] + m,
+        "gradient_sum": buffers["gradient_sum"] + g,
+        "momentum_sum": buffers["momentum_sum"] + m,
         "w": w,
-        "falls": vectors["falls"] + fall,
-        "fall_moment": vectors["fall_moment"] + moment,
-        "lowest": xp.minimum(xp.minimum(before, after), vectors["lowest"]),
-        "highest": xp.maximum(xp.maximum(before, after), vectors["highest"]),
+        "falls": buffers["falls"] + fall,
+        "fall_moment": buffers["fall_moment"] + moment,
+        "lowest": xp.minimum(xp.minimum(before, after), buffers["lowest"]),
+        "highest": xp.maximum(xp.maximum(before, after), buffers["highest"]),
     }
-    y_after = after - vectors["anchor"]
+    y_after = after - buffers["anchor"]
     terms = {
-        "w_rise": xp.maximum(w - vectors["w"], 0.0),
+        "w_rise": xp.maximum(0.0, w - buffers["w"]),
         "slack": slack,
-        "spread_before": y * y,
-        "spread_after": y_after * y_after,
+        "distance_before": y * y,
+        "distance_after": y_after * y_after,
         "min_h": h,
         "max_h": h,
     }

@@ -8,29 +8,31 @@ from typing import Any
 import numpy as np
 
 from nearone.kernels.program import Floats
-from nearone.monitor.block import Block
 from nearone.monitor.cooldown import cooldown_gain
 from nearone.monitor.plateau import phase_of
+from nearone.monitor.step_table import StepTable
 
 
 @dataclass
 class OpenWindow:
-    """The window that is being filled. Its fields are plain data, for checkpoints."""
+    """The window that is being filled."""
 
     first_step: int = 1
     gradient_from_start: list[float] = field(default_factory=list)
+    gradient_norms: list[float] = field(default_factory=list)
     momentum_total: float = 0.0
     clip_scales: list[float] = field(default_factory=list)
     rates: list[float] = field(default_factory=list)
     layer_sums: list[list[float]] = field(default_factory=list)
     """For each position: its steps, and its gradients' and updates' sums of squares."""
 
-    def add(self, block: Block) -> None:
-        self.gradient_from_start += block.sums["gradient_from_start"].tolist()
-        self.momentum_total += float(block.sums["momentum_from_start"].sum())
-        self.clip_scales += np.fmin.reduce(block.k.gradient_scale, axis=1, initial=1).tolist()
-        self.rates += np.fmax.reduce(block.k.alpha, axis=1, initial=0).tolist()
-        parts = block.active, block.tensors["gradient_square"], block.tensors["update_square"]
+    def add(self, table: StepTable) -> None:
+        self.gradient_from_start += table.totals["gradient_from_start"].tolist()
+        self.gradient_norms += np.sqrt(table.totals["gradient_square"]).tolist()
+        self.momentum_total += float(table.totals["momentum_from_start"].sum())
+        self.clip_scales += np.fmin.reduce(table.scalars.gradient_scale, axis=1, initial=1).tolist()
+        self.rates += np.fmax.reduce(table.scalars.lr, axis=1, initial=0).tolist()
+        parts = table.active, table.by_tensor["gradient_square"], table.by_tensor["update_square"]
         sums = np.stack([part.sum(axis=0) for part in parts], axis=1)
         self.layer_sums = (sums + self.layer_sums if self.layer_sums else sums).tolist()
 
@@ -47,9 +49,9 @@ class OpenWindow:
         whole = len(z) == length
         gain, status = None, f"the window has only {len(z)} of its {length} steps."
         if whole:
-            gain, status = cooldown_gain(
-                z / self.clip_scales, np.array(self.rates), is_first=self.first_step == 1
-            )
+            scales, rates = np.array(self.clip_scales), np.array(self.rates)
+            norms = np.array(self.gradient_norms) / scales
+            gain, status = cooldown_gain(z / scales, norms, rates, is_first=self.first_step == 1)
         steps, gradient_squares, update_squares = np.reshape(self.layer_sums, (-1, 3))[
             list(names)
         ].T

@@ -5,40 +5,28 @@ from typing import Any, Unpack, cast
 import torch
 from torch.optim.optimizer import ParamsT
 
-from nearone import rules
-from nearone.optim.base import MomentKeywords, Number, Optimizer, Preset
-from nearone.optim.groups import Group
-from nearone.schedules import Correction, Schedule, Settings
+from nearone.engine.groups import Group
+from nearone.optim.base import Number, Optimizer
+from nearone.optim.keywords import MomentKeywords
+from nearone.rules import adam as rules
 
 
-class MomentOptimizer(Optimizer):
-    """The optimizers that keep Adam's two averages, with `betas`, and so take all its schedules."""
-
-    _keywords = frozenset(MomentKeywords.__annotations__)
-
-    def _rule(self, group: Group, maximum: rules.Maximum) -> rules.Rule:
-        return rules.Adam(maximum)
-
-    def _preset(self, group: Group) -> Preset:
-        if group["monotone"] and group.get("amsgrad"):
-            raise ValueError(
-                "monotone and amsgrad are two forms of the running maximum; choose one. "
-                "monotone is the paper's Condition (1.9), and amsgrad is torch's."
-            )
-        maximum: rules.Maximum = "raw" if group.get("amsgrad") else "none"
-        beta1, beta2 = group["betas"]
-        return Preset(
-            self._rule(group, "corrected" if group["monotone"] else maximum),
-            Settings(beta1=beta1, beta2=beta2, eps=group["eps"]),
-            Schedule(
-                beta1="constant" if group["beta1_power"] is None else "rising",
-                beta2="constant" if group["beta2_power"] is None else "rising",
-                correction=group["bias_correction"],
-            ),
+def adam_options(group: Group, maximum: rules.Maximum = "none") -> dict[str, Any]:
+    """The fields of `rules.Adam` that a group chooses. `maximum` is for one that chooses none."""
+    if group["monotone"] and group.get("amsgrad"):
+        raise ValueError(
+            "monotone and amsgrad are two forms of the running maximum; choose one. "
+            "monotone is the paper's Condition (1.9), and amsgrad is torch's."
         )
+    return {
+        "maximum": "corrected" if group["monotone"] else "raw" if group.get("amsgrad") else maximum,
+        "correction": group["bias_correction"],
+        "rising_beta1": group["beta1_power"] is not None,
+        "rising_beta2": group["beta2_power"] is not None,
+    }
 
 
-class Adam(MomentOptimizer):
+class Adam(Optimizer, torch.optim.Adam):
     """A drop-in for `torch.optim.Adam`, and Algorithm 1 of Iiduka's paper.
 
     At the step k = 0, 1, ..., with the gradient g::
@@ -80,13 +68,7 @@ class Adam(MomentOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
-        lr_power: float | None = None,
-        beta1_power: float | None = None,
-        beta2_power: float | None = None,
-        monotone: bool = False,
-        bias_correction: Correction = "power",
-        state_dtype: torch.dtype | str | None = None,
-        max_grad_norm: float | None = None,
+        **keywords: Unpack[MomentKeywords],
     ) -> None:
         defaults = {
             "lr": lr,
@@ -101,19 +83,13 @@ class Adam(MomentOptimizer):
             "fused": fused,
             "decoupled_weight_decay": decoupled_weight_decay,
         }
-        keywords = {
-            "lr_power": lr_power,
-            "beta1_power": beta1_power,
-            "beta2_power": beta2_power,
-            "monotone": monotone,
-            "bias_correction": bias_correction,
-            "state_dtype": state_dtype,
-            "max_grad_norm": max_grad_norm,
-        }
         super().__init__(params, defaults, keywords)
 
+    def _rule(self, group: Group) -> rules.Adam:
+        return rules.Adam(**adam_options(group))
 
-class AdamW(Adam):
+
+class AdamW(Adam, torch.optim.AdamW):
     """A drop-in for `torch.optim.AdamW`: `Adam`, whose step also takes α · weight_decay · θ.
 
     Under `lr_power` that α is the scheduled one. All of `Adam`'s keywords apply.

@@ -1,128 +1,118 @@
-"""What all of the optimizers share: groups, checks, the step and checkpoints."""
+"""What all of the optimizers share: checked groups, the step and checkpoints."""
 
-import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import wraps
-from typing import Any, ClassVar, NamedTuple, ParamSpec, TypedDict, TypeVar, overload
+from typing import Any, ClassVar, ParamSpec, TypeVar, overload
 
 import torch
 from torch import Tensor
-from torch.optim import optimizer as torch_optimizer
 from torch.optim.optimizer import ParamsT
 
-from nearone import rules
-from nearone.optim import checkpoints, checks, clipping, hazards, interrupts, shards, stepping
-from nearone.optim.groups import Group, Reading, common_max_grad_norm
-from nearone.optim.plan import Observer, Plan, Work
-from nearone.optim.programs import Method
-from nearone.optim.untraced import untraced
-from nearone.schedules import Correction, Schedule, Settings
+from nearone.engine.engine import Engine
+from nearone.engine.groups import Group, GroupConfig, common_max_grad_norm
+from nearone.engine.stages import Decay, StepOptions
+from nearone.optim import checkpoints, checks, hazards
+from nearone.optim.keywords import KEYWORD_DEFAULTS, Keywords, spell_out_keywords
+from nearone.rules import Rule
+from nearone.torch_internals import is_profiling, needs_step_wrapper, untraced, without_dynamo
 
 Number = float | Tensor
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-
-
-class Keywords(TypedDict, total=False):
-    """Our additions that every optimizer takes."""
-
-    lr_power: float | None
-    state_dtype: torch.dtype | str | None
-    max_grad_norm: float | None
-
-
-class MomentKeywords(Keywords, total=False):
-    """Our additions for the optimizers that keep Adam's two averages."""
-
-    beta1_power: float | None
-    beta2_power: float | None
-    monotone: bool
-    bias_correction: Correction
-
-
-class Preset(NamedTuple):
-    """An optimizer's own part of a group's reading. The base class adds rate, decay and powers."""
-
-    rule: rules.Rule
-    settings: Settings
-    schedule: Schedule = Schedule()
-    stores_step: bool = True
+_Torch = torch.optim.Optimizer
+"""Its methods are called by name, to pass over those of a twin such as `torch.optim.Adam`."""
 
 
 class Optimizer(torch.optim.Optimizer):
-    """The base of nearone's optimizers. A subclass gives its signature and its `_preset`."""
+    """The base of nearone's optimizers. A subclass gives its signature and its `_rule`."""
 
-    _keywords: ClassVar[frozenset[str]] = frozenset(Keywords.__annotations__)
+    keywords: ClassVar[frozenset[str]] = frozenset(Keywords.__annotations__)
+    """Those of nearone's keywords that it takes."""
     _takes_sparse: ClassVar[bool] = False
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "__init__" in vars(cls):
+            cls.keywords = spell_out_keywords(cls.__init__) or cls.keywords
+
     def __init__(self, params: ParamsT, defaults: Group, keywords: Mapping[str, Any]) -> None:
-        for name in keywords.keys() - self._keywords:
+        for name in keywords.keys() - self.keywords:
             raise TypeError(
                 f"{type(self).__name__} has no keyword {name!r}. "
-                f"Its additions to torch's are {', '.join(sorted(self._keywords))}."
+                f"Its additions to torch's are {', '.join(sorted(self.keywords))}."
             )
-        used = {k: v for k, v in keywords.items() if v != checks.KEYWORD_DEFAULTS[k]}
-        defaults = _as_plain_data(defaults | used)
-        checks.checked(defaults, defaults)
-        self._reset()
-        super().__init__(params, defaults)
+        self.defaults = defaults | {k: v for k, v in keywords.items() if v != KEYWORD_DEFAULTS[k]}
+        self._make_plain(self.defaults)
+        checks.checked(self.defaults, self.defaults, initial=True)
+        self._start_engine()
+        _Torch.__init__(self, params, self.defaults)
 
-    def _reset(self) -> None:
-        self._plan: Plan | None = None
-        self._observer: Observer | None = None
+    def _start_engine(self) -> None:
+        self.engine = Engine(self, takes_sparse=self._takes_sparse)
         self._warned: set[str] = set()
-        self._clipper = clipping.Clipper()
-        self._zero = shards.calling_zero()
 
-    def _preset(self, group: Group) -> Preset:
-        """The rule and its numbers, for a group whose values have been checked."""
+    def _rule(self, group: Group) -> Rule:
+        """The rule for a copy of a group, whose values have been checked."""
         raise NotImplementedError
 
-    def _read(self, group: Group) -> Reading:
+    def _configure(self, group: Group) -> GroupConfig:
         values = checks.checked(group, self.defaults)
-        for name in checks.KEYWORD_DEFAULTS.keys() - self._keywords:
-            if values[name] != checks.KEYWORD_DEFAULTS[name]:
+        for name in KEYWORD_DEFAULTS.keys() - self.keywords:
+            if values[name] != KEYWORD_DEFAULTS[name]:
                 raise ValueError(f"{type(self).__name__} has no use for {name}; remove it.")
-        rule, settings, schedule, stores_step = self._preset(values)
-        shared = ("lr", "weight_decay", "lr_power", "beta1_power", "beta2_power")
-        settings = settings._replace(**{k: values[k] for k in shared if values[k] is not None})
-        decay: rules.Decay = "decoupled" if values.get("decoupled_weight_decay") else "coupled"
-        method = Method(
-            rule=rule,
-            schedule=schedule,
-            decay=decay if checks.in_use(settings.weight_decay) else "none",
-            maximize=bool(values["maximize"]),
-            clipped=values["max_grad_norm"] is not None,
-            tracked=bool(values.get("differentiable")),
-            stores_step=stores_step or checks.in_use(settings.lr_power),
+        rule, eps = self._rule(values), values.get("eps", 1.0)
+        decay: Decay = "decoupled" if values.get("decoupled_weight_decay") else "coupled"
+        options = StepOptions(
+            rule,
+            decay=decay if checks.in_use(values.get("weight_decay")) else "none",
+            maximize=bool(values.get("maximize")),
+            clips=values["max_grad_norm"] is not None,
+            has_tiny_eps=isinstance(eps, Tensor) or eps < rule.tiny_eps,
+            stores_step=rule.stores_step or checks.in_use(values["lr_power"]),
             state_dtype=values["state_dtype"],
+            differentiable=bool(values.get("differentiable")),
+            capturable=bool(values.get("capturable") or values.get("fused")),
         )
-        for kind, message in hazards.review(method, settings):
+        values = {"gradient_scale": 1.0, "weight_decay": 0.0} | values
+        scalars = {name: 0.0 if values[name] is None else values[name] for name in options.scalars}
+        config = GroupConfig(options, scalars, values["max_grad_norm"])
+        for kind, message in hazards.review(config):
             if kind not in self._warned:
                 self._warned.add(kind)
                 warnings.warn(f"nearone: {message}", stacklevel=2)
-        return Reading(method, settings, values["max_grad_norm"])
+        return config
+
+    def _make_plain(self, group: Group) -> None:
+        if group.get("state_dtype") is not None:
+            group["state_dtype"] = checks.dtype_name(group["state_dtype"])
+        for name in group.keys() & {*self.defaults, *KEYWORD_DEFAULTS}:
+            group[name] = checkpoints.plain_data(group[name])
+        if isinstance(group.get("betas"), list):
+            group["betas"] = tuple(group["betas"])
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group of parameters, as in torch. Bad settings raise and add nothing."""
-        if isinstance(param_group, dict):
-            reading = self._read(self.defaults | _as_plain_data(param_group))
-            common_max_grad_norm([reading, *map(self._read, self.param_groups[:1])])
-        super().add_param_group(param_group)
+        with self.engine.lock:
+            if isinstance(param_group, dict):
+                self._make_plain(param_group)
+                groups = [self.defaults | param_group, *self.param_groups[:1]]
+                common_max_grad_norm(list(map(self._configure, groups)))
+            without_dynamo(_Torch.add_param_group)(self, param_group)
+            self.engine.given.add(param_group)
 
     @property
     def grad_norm(self) -> Tensor | None:
         """The gradient's norm at the last step, before clipping. None without `max_grad_norm`."""
-        norm = self._clipper.norm
+        norm = self.engine.norm
         return None if norm is None else torch.as_tensor(norm, dtype=torch.float64)
 
     @untraced
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As in torch, less its marker for an idle profiler, which costs a small model's step."""
-        if not set_to_none or torch.autograd.profiler._is_profiler_enabled:
-            super().zero_grad(set_to_none)
+        if not set_to_none or is_profiling():
+            without_dynamo(_Torch.zero_grad)(self, set_to_none)
             return
         for group in self.param_groups:
             for parameter in group["params"]:
@@ -144,90 +134,37 @@ class Optimizer(torch.optim.Optimizer):
 
     @untraced  # already one fused kernel, and its addresses cannot be traced
     def _step(self) -> None:
-        may_be_rehearsal = self._observer and (self._plan is None or not self.state)
-        if may_be_rehearsal and shards.is_checkpoint_rehearsal():
-            self._step_unobserved()
-            return
-        plan, work = self._checked_work()
-        if plan.groups.max_grad_norm is None:
-            self._clipper.norm = None
-            self._run(plan, work, None)
-            return
-        scale = self._clipper.scale(plan, work, plan.groups.max_grad_norm)
-        if isinstance(scale, Tensor) or not math.isnan(scale):
-            self._run(plan, work, scale)
-        else:
-            for parameter in work.fresh:
-                self.state.pop(parameter, None)
-            if self._observer:
-                self._observer.skipped(work.gradients)
-        self._clipper.warn_of_skips()
-
-    def _run(self, plan: Plan, work: Work, scale: float | Tensor | None) -> None:
-        observer, fused = self._observer, work.fused
-        if not (observer or work.eager) and len(fused) == 1 and fused[0].card is None:
-            stepping.run(plan, work, scale)  # one native call, which nothing can interrupt
-            return
-        with interrupts.Deferred():
-            results = stepping.run(plan, work, scale)
-            if observer:
-                if isinstance(scale, Tensor):
-                    clipping.mark_skipped(work)
-                observer.stepped(results)
-
-    def _step_unobserved(self) -> None:
-        observer, self._observer = self._observer, None
-        try:
-            self._step()
-        finally:
-            self._observe(observer)
-
-    def _checked_work(self) -> tuple[Plan, Work]:
-        plan, groups = self._plan, self.param_groups
-        if plan and (work := plan.confirm(groups, self.state, self._read)):
-            return plan, work
-        self._plan = None
-        plan = Plan(
-            groups,
-            self._read,
-            self._observer,
-            takes_sparse=self._takes_sparse,
-            zero=self._zero,
-        )
-        work = plan.start(groups, self.state)
-        self._plan = plan
-        return plan, work
-
-    def _observe(self, observer: Observer | None) -> None:
-        """Take the observer's sums, with its current vectors, from the next step on."""
-        self._observer, self._plan = observer, None
+        self.engine.step(self.param_groups, self.state, self._configure)
 
     @staticmethod
     def profile_hook_step(func: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
         """torch's wrapper, passed by when idle: it costs as much as a small model's whole step."""
-        hooked = torch.optim.Optimizer.profile_hook_step(func)
+        hooked = _Torch.profile_hook_step(func)
 
         @wraps(func)
         def step(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-            optimizer: Any = args[0]
-            needed = (
-                optimizer._optimizer_step_pre_hooks
-                or optimizer._optimizer_step_post_hooks
-                or torch_optimizer._global_optimizer_pre_hooks
-                or torch_optimizer._global_optimizer_post_hooks
-                or torch.autograd.profiler._is_profiler_enabled
-            )
-            return (hooked if needed else func)(*args, **kwargs)
+            return (hooked if needs_step_wrapper(args[0]) else func)(*args, **kwargs)
 
         return step
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         defaults = dict(state.get("defaults") or self.defaults)
-        super().__setstate__(state)
+        _Torch.__setstate__(self, state)
         self.defaults = defaults  # torch adds `differentiable`, which not every signature has
-        if not hasattr(self, "_plan"):
-            self._reset()
-        self._plan = None
+        if "engine" not in vars(self):
+            self._start_engine()
+            for group in self.param_groups:
+                self.engine.given.add(group)
+        self.engine.plan = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """As in torch. Its groups hold only plain data, and its step counts are on the CPU."""
+        hook = self.register_state_dict_post_hook
+        with self.engine.lock, hook(lambda _, saved: checkpoints.portable(saved), prepend=True):
+            checkpoint: dict[str, Any] = without_dynamo(_Torch.state_dict)(self)
+            if self.engine.observer:
+                self.engine.observer.optimizer_saved()
+        return checkpoint
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a checkpoint of this optimizer or of its twin in torch, or raise and change nothing.
@@ -241,26 +178,22 @@ class Optimizer(torch.optim.Optimizer):
         # torch would cast all state to the parameters' dtype, so it is handed only the groups.
         def take_state(_: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
             checkpoints.check_form(checkpoint)  # after the user's hooks, which may unwrap it
-            live, settings = self.param_groups, {*self.defaults, *checks.KEYWORD_DEFAULTS}
+            live, settings = self.param_groups, {*self.defaults, *KEYWORD_DEFAULTS}
             groups = checkpoints.merged_groups(live, checkpoint["param_groups"], settings)
             # A scheduler's last step can leave these out of range. The next step checks them.
             scheduled = {k: v for k, v in self.defaults.items() if k in ("lr", "betas")}
-            readings = [self._read(group | scheduled) for group in groups]
-            common_max_grad_norm(readings)
-            restored.update(checkpoints.restored_state(checkpoint, readings, live, self.state))
+            configs = [self._configure(group | scheduled) for group in groups]
+            common_max_grad_norm(configs)
+            options = [config.options for config in configs]
+            restored.update(checkpoints.restored_state(checkpoint, options, live, self.state))
             return {"state": {}, "param_groups": groups}
 
         def install_state(_: Any) -> None:
             self.__setstate__({"state": defaultdict(dict, restored)})
 
         with (
+            self.engine.lock,
             self.register_load_state_dict_pre_hook(take_state),
             self.register_load_state_dict_post_hook(install_state, prepend=True),
         ):
-            super().load_state_dict(state_dict)
-
-
-def _as_plain_data(group: Group) -> Group:
-    if group.get("state_dtype") is not None:
-        group["state_dtype"] = checks.dtype_name(group["state_dtype"])
-    return group
+            without_dynamo(_Torch.load_state_dict)(self, state_dict)

@@ -1,11 +1,60 @@
-"""Check an optimizer's checkpoint, and fit it to the optimizer, without changing either."""
+"""Make an optimizer's checkpoint portable; check one and fit it, without changing the optimizer."""
 
+import math
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from nearone.optim import state as states
-from nearone.optim.entries import entries_of
-from nearone.optim.groups import Group, Reading
+import numpy as np
+import torch
+from torch import Tensor
+
+from nearone.engine.groups import Group
+from nearone.engine.parameters import ParameterInfo, parameters_of
+from nearone.engine.stages import StepOptions
+from nearone.engine.state import State, as_counter, buffer_dtype, check_state, copy_like
+
+
+def plain_data(value: Any) -> Any:
+    """Numbers, text and containers from NumPy or a config library, as Python's own.
+
+    `torch.load` refuses any others, and pickling one can take a whole config with it.
+    """
+    if isinstance(value, np.generic | np.ndarray):
+        value = tuple(value.tolist()) if value.ndim else value.item()
+    if isinstance(value, bool | bytes | Tensor):
+        return value
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, Mapping):
+        return {key: plain_data(item) for key, item in value.items()}
+    if isinstance(value, Sequence):
+        return (list if type(value) is list else tuple)(map(plain_data, value))
+    if hasattr(value, "__float__"):
+        return int(value) if isinstance(value, int) else float(value)
+    return value
+
+
+def portable(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """With plain data in its groups, and its counters on the CPU.
+
+    torch's default step would wait for a GPU once for each counter that it found there.
+    """
+    groups = [
+        {key: x if key == "params" else plain_data(x) for key, x in group.items()}
+        for group in checkpoint["param_groups"]
+    ]
+    state, on_devices = dict(checkpoint["state"]), defaultdict(list)
+    for index, own in state.items():
+        for key, x in own.items() if isinstance(own, Mapping) else ():
+            if type(x) is Tensor and x.dtype == torch.float64 and not x.dim():
+                on_devices[x.device].append((index, key))
+    for device, places in on_devices.items():
+        if device.type != "cpu":
+            counts = torch.stack([state[index][key] for index, key in places]).cpu()
+            for (index, key), count in zip(places, counts, strict=True):
+                state[index] = {**state[index], key: count.clone()}
+    return {**checkpoint, "state": state, "param_groups": groups}
 
 
 def check_form(checkpoint: object) -> None:
@@ -38,7 +87,7 @@ def merged_groups(
 
 def restored_state(
     checkpoint: Mapping[str, Any],
-    readings: Sequence[Reading],
+    options: Sequence[StepOptions],
     live_groups: Sequence[Group],
     live_state: Mapping[Any, Any],
 ) -> dict[Any, Any]:
@@ -46,13 +95,37 @@ def restored_state(
     saved = checkpoint["state"]
     keys = [key for group in checkpoint["param_groups"] for key in group["params"]]
     restored = {key: saved[key] for key in saved.keys() - set(keys)}
-    for key, (parameter, _, group, name) in zip(keys, entries_of(live_groups), strict=True):
+    for key, info in zip(keys, parameters_of(live_groups), strict=True):
         if key in saved:
-            live, method = live_state.get(parameter, {}), readings[group].method
-            restored[parameter] = states.restored(saved[key], live, parameter, method, name)
+            live = live_state.get(info.parameter, {})
+            restored[info.parameter] = _restored(saved[key], live, info, options[info.group])
         elif str(key) in saved:
             raise ValueError(
-                f"The checkpoint has the state of {name} under the text {str(key)!r}, as after a "
-                "trip through JSON. Turn the keys of its 'state' back into integers."
+                f"The checkpoint has the state of {info.name} under the text {str(key)!r}, as "
+                "after a trip through JSON. Turn the keys of its 'state' back into integers."
             )
     return restored
+
+
+def _restored(
+    saved: Mapping[str, Any], live: Mapping[str, Any], info: ParameterInfo, options: StepOptions
+) -> State:
+    """A checkpoint's state for a parameter, checked, and sharing no memory with another's."""
+    parameter = info.parameter
+    check_state(saved, parameter, options, info.name)
+    state = {key: value for key, value in saved.items() if value is not None}
+    for key, value in state.items():
+        if key in options.counters:
+            state[key] = counter = as_counter(value, "cpu").clone()
+            if not 0 <= counter.item() < math.inf:
+                raise ValueError(
+                    f"The checkpoint's {key!r} of {info.name} is {counter.item()}, which no run "
+                    "can reach. It is damaged; use another."
+                )
+        elif value is live.get(key) or not isinstance(value, Tensor):
+            continue  # torch.distributed.checkpoint loads into the live tensors
+        elif key in options.buffers:
+            state[key] = copy_like(parameter, value, buffer_dtype(parameter, options))
+        else:
+            state[key] = value.to(parameter.device, copy=True)
+    return state

@@ -6,23 +6,13 @@ from typing import Any, get_args
 
 import torch
 
-from nearone.schedules import Correction
-
-KEYWORD_DEFAULTS: Mapping[str, Any] = {
-    "lr_power": None,
-    "beta1_power": None,
-    "beta2_power": None,
-    "monotone": False,
-    "bias_correction": "power",
-    "state_dtype": None,
-    "max_grad_norm": None,
-}
-"""Our additions to torch's settings. One left at its default is not written into the groups, so
-that they are exactly torch's, as `torch.distributed.checkpoint` requires."""
+from nearone.optim.keywords import KEYWORD_DEFAULTS
+from nearone.rules.adam import Correction
 
 _Range = tuple[str, Callable[[float], bool]]
 _NOT_NEGATIVE: _Range = ("finite and at least 0", lambda x: 0 <= x < math.inf)
 _POSITIVE: _Range = ("finite and above 0", lambda x: 0 < x < math.inf)
+_FINITE: _Range = ("finite", math.isfinite)
 _BETA: _Range = ("at least 0 and below 1", lambda x: 0 <= x < 1)
 _RANGES: Mapping[str, _Range] = {
     **dict.fromkeys(["lr", "eps", "weight_decay", "momentum", "lr_decay"], _NOT_NEGATIVE),
@@ -32,13 +22,15 @@ _RANGES: Mapping[str, _Range] = {
     "alpha": ("from 0 to 1", lambda x: 0 <= x <= 1),
     "theta": ("above 0 and at most 1", lambda x: 0 < x <= 1),
     "partial": ("above 0 and at most 0.5", lambda x: 0 < x <= 0.5),
-    "dampening": ("finite", math.isfinite),
+    "dampening": _FINITE,
     "max_grad_norm": ("above 0", lambda x: x > 0),
 }
+SCHEDULED = ("lr", "weight_decay", "momentum")
+"""A schedule can take these below 0, and torch steps on. Only a constructor refuses that."""
 _STATE_DTYPES = ("bfloat16", "float32", "float64")
 
 
-def number(name: str, value: Any, *, tracked: bool = False) -> Any:
+def number(name: str, value: Any, *, differentiable: bool = False, initial: bool = False) -> Any:
     """The setting as a float in its range.
 
     A tensor stays one if autograd is to follow it, or if it is on another device. There it goes
@@ -49,11 +41,11 @@ def number(name: str, value: Any, *, tracked: bool = False) -> Any:
             raise ValueError(f"A tensor {name} must have 1 element, got {value.numel()}.")
         if not value.is_cpu:
             return value.reshape(())
-        checked = number(name, value.item())
-        return value.reshape(()).double() if tracked and value.requires_grad else checked
+        checked = number(name, value.item(), initial=initial)
+        return value.reshape(()).double() if differentiable and value.requires_grad else checked
     if not hasattr(value, "__float__"):
         raise TypeError(f"{name} must be a number, got {value!r}.")
-    description, holds = _RANGES[name]
+    description, holds = _FINITE if name in SCHEDULED and not initial else _RANGES[name]
     if not holds(float(value)):
         raise ValueError(f"Invalid {name}: it must be {description}, got {value}.")
     return float(value)
@@ -71,19 +63,28 @@ def dtype_name(state_dtype: torch.dtype | str) -> str:
     return name
 
 
-def checked(group: Mapping[str, Any], names: Mapping[str, Any]) -> dict[str, Any]:
-    """The group's values for `names` and our keywords, each in its range."""
+def checked(
+    group: Mapping[str, Any], names: Mapping[str, Any], *, initial: bool = False
+) -> dict[str, Any]:
+    """The group's values for `names` and our keywords, each in its range.
+
+    `betas` is also given as "beta1" and "beta2".
+    """
     values = {name: group.get(name, default) for name, default in KEYWORD_DEFAULTS.items()}
-    values |= {name: group[name] for name in names.keys() - values.keys()}
-    tracked = bool(values.get("differentiable"))
+    values |= {name: group.get(name, names[name]) for name in names.keys() - values.keys()}
+    differentiable = bool(values.get("differentiable"))
+    optional = (*KEYWORD_DEFAULTS, *["momentum"] * ("beta1" in names))
     for name in values.keys() & _RANGES.keys():
-        if values[name] is not None or name not in KEYWORD_DEFAULTS:
-            values[name] = number(name, values[name], tracked=tracked)
+        if values[name] is not None or name not in optional:
+            values[name] = number(
+                name, values[name], differentiable=differentiable, initial=initial
+            )
     if "betas" in values:
         betas = values["betas"]
         if not hasattr(betas, "__len__") or len(betas) != 2:
             raise ValueError(f"betas must be a pair such as (0.9, 0.999), got {betas!r}.")
-        values["betas"] = [number(f"betas[{i}]", betas[i], tracked=tracked) for i in range(2)]
+        for i in range(2):
+            values[f"beta{i + 1}"] = number(f"betas[{i}]", betas[i], differentiable=differentiable)
     if values["bias_correction"] not in get_args(Correction):
         raise ValueError(
             f"bias_correction must be one of {', '.join(map(repr, get_args(Correction)))}, "

@@ -2,17 +2,19 @@
 
 from typing import Unpack
 
+import torch
 from torch.optim.optimizer import ParamsT
 
-from nearone import rules
-from nearone.optim import state as states
-from nearone.optim.base import Keywords, Number, Optimizer, Preset
+from nearone.engine.groups import Group
+from nearone.engine.state import complete_state
+from nearone.optim.base import Number, Optimizer
 from nearone.optim.checks import in_use
-from nearone.optim.groups import Group
-from nearone.schedules import Settings
+from nearone.optim.keywords import Keywords
+from nearone.rules import Rule
+from nearone.rules import classic as rules
 
 
-class SGD(Optimizer):
+class SGD(Optimizer, torch.optim.SGD):
     """A drop-in for `torch.optim.SGD`::
 
         b = momentum · b + (1 - dampening) g        (b = g at the first step)
@@ -55,17 +57,13 @@ class SGD(Optimizer):
             raise ValueError("Nesterov momentum requires a momentum above 0 and zero dampening.")
         super().__init__(params, defaults, keywords)
 
-    def _preset(self, group: Group) -> Preset:
-        momentum, dampening = group["momentum"], group["dampening"]
-        rule = rules.HeavyBall(bool(group["nesterov"]), in_use(dampening))
-        return Preset(
-            rule if in_use(momentum) else rules.Descent(),
-            Settings(beta1=momentum, dampening=dampening),
-            stores_step=False,
-        )
+    def _rule(self, group: Group) -> Rule:
+        if not in_use(group["momentum"]):
+            return rules.SGD()
+        return rules.MomentumSGD(bool(group["nesterov"]), in_use(group["dampening"]))
 
 
-class RMSprop(Optimizer):
+class RMSprop(Optimizer, torch.optim.RMSprop):
     """A drop-in for `torch.optim.RMSprop`::
 
         v = alpha · v + (1 - alpha) g²
@@ -107,14 +105,11 @@ class RMSprop(Optimizer):
         }
         super().__init__(params, defaults, keywords)
 
-    def _preset(self, group: Group) -> Preset:
-        return Preset(
-            rules.RMSprop(bool(group["centered"]), in_use(group["momentum"])),
-            Settings(beta1=group["momentum"], beta2=group["alpha"], eps=group["eps"]),
-        )
+    def _rule(self, group: Group) -> Rule:
+        return rules.RMSprop(bool(group["centered"]), in_use(group["momentum"]))
 
 
-class Adagrad(Optimizer):
+class Adagrad(Optimizer, torch.optim.Adagrad):
     """A drop-in for `torch.optim.Adagrad`. At the step t = 1, 2, ...::
 
         v = v + g²
@@ -154,18 +149,10 @@ class Adagrad(Optimizer):
         }
         super().__init__(params, defaults, keywords)
         for group in self.param_groups:  # as in torch, the state exists from the start
-            method, settings, _ = self._read(group)
+            options = self._configure(group).options
             for parameter in group["params"]:
-                state = self.state[parameter] | {"step": 0.0}
-                states.complete(state, parameter, method, settings)
-                self.state[parameter] = state
+                complete_state(self.state[parameter], parameter, options, "cpu")
 
-    def _preset(self, group: Group) -> Preset:
+    def _rule(self, group: Group) -> Rule:
         # torch too takes the start from the constructor, whatever a group says.
-        rule = rules.Adagrad(float(self.defaults["initial_accumulator_value"]))
-        return Preset(rule, Settings(eps=group["eps"], lr_decay=group["lr_decay"]))
-
-    def share_memory(self) -> None:
-        """Move the sums to shared memory, for training from several processes."""
-        for state in self.state.values():
-            state["sum"].share_memory_()
+        return rules.Adagrad(float(self.defaults["initial_accumulator_value"]))

@@ -1,29 +1,41 @@
-"""Combinations of settings, each in range, that are known to go wrong."""
+"""Settings that are in range, and yet known to go wrong."""
 
 from collections.abc import Iterator
 
-import torch
+from nearone.engine.groups import GroupConfig
+from nearone.optim.checks import SCHEDULED
+from nearone.rules.adam import Adam
 
-from nearone import rules
-from nearone.optim.programs import Method
-from nearone.schedules import Settings
+_ROUNDING = 1e-8  # how far below 0 a schedule's arithmetic can end, in float32 too
 
 
-def review(method: Method, settings: Settings) -> Iterator[tuple[str, str]]:
+def review(config: GroupConfig) -> Iterator[tuple[str, str]]:
     """Raise for what explodes. Yield a kind and a warning for what is only likely to fail."""
-    rule, schedule = method.rule, method.schedule
-    beta1, beta2, beta1_power = settings.beta1, settings.beta2, settings.beta1_power
-    if not isinstance(rule, rules.Adam) or any(map(torch.is_tensor, (beta1, beta2, beta1_power))):
-        return
-    rising1 = schedule.beta1 == "rising"
+    numbers = {name: x for name, x in config.scalars.items() if isinstance(x, float)}
+    for name in SCHEDULED:
+        if numbers.get(name, 0) < -_ROUNDING:
+            yield (
+                name,
+                f"{name} is {numbers[name]:g}. Steps go on as in torch, but a negative {name} "
+                "works against the training. If a schedule has run past its end, stop it at 0.",
+            )
+    rule = config.options.rule
+    if isinstance(rule, Adam) and numbers.keys() >= {"beta1", "beta2", "beta1_power"}:
+        yield from _review_betas(rule, numbers["beta1"], numbers["beta2"], numbers["beta1_power"])
+
+
+def _review_betas(
+    rule: Adam, beta1: float, beta2: float, beta1_power: float
+) -> Iterator[tuple[str, str]]:
+    rising1 = rule.rising_beta1
     if rule.maximum == "none":
-        if schedule.beta2 == "rising" and not rising1 and beta1 > 0:
+        if rule.rising_beta2 and not rising1 and beta1 > 0:
             raise ValueError(
                 "beta2_power with a constant β1 needs monotone=True. Without a running maximum, "
                 "the second step divides the first gradient's momentum by the second gradient "
                 "alone, and can move a weight by thousands of times the learning rate."
             )
-        if schedule.beta2 == "constant" and (rising1 or beta1**2 > beta2):
+        if not rule.rising_beta2 and (rising1 or beta1**2 > beta2):
             subject = "β1 rises to 1, so in time β1²" if rising1 else f"β1² = {beta1**2:.4g}"
             yield (
                 "betas",

@@ -7,11 +7,12 @@ from typing import Unpack
 
 from torch.optim.optimizer import ParamsT
 
-from nearone import rules
-from nearone.optim.adam import MomentOptimizer
-from nearone.optim.base import Keywords, MomentKeywords, Number, Optimizer, Preset
-from nearone.optim.groups import Group
-from nearone.schedules import Schedule, Settings
+from nearone.engine.groups import Group, GroupConfig
+from nearone.optim.adam import adam_options
+from nearone.optim.base import Number, Optimizer
+from nearone.optim.keywords import MomentKeywords, StageKeywords
+from nearone.rules import Rule
+from nearone.rules import adam as rules
 
 
 def _common(lr: Number, eps: float, weight_decay: float, decoupled: bool, maximize: bool) -> Group:
@@ -24,7 +25,7 @@ def _common(lr: Number, eps: float, weight_decay: float, decoupled: bool, maximi
     }
 
 
-class Yogi(MomentOptimizer):
+class Yogi(Optimizer):
     """Adam with an additive second moment (Zaheer et al., 2018)::
 
         v = v - (1 - β2) sign(v - g²) g²
@@ -50,11 +51,11 @@ class Yogi(MomentOptimizer):
         common = _common(lr, eps, weight_decay, decoupled_weight_decay, maximize)
         super().__init__(params, common | own, keywords)
 
-    def _rule(self, group: Group, maximum: rules.Maximum) -> rules.Rule:
-        return rules.Yogi(maximum, float(group["initial_accumulator_value"]))
+    def _rule(self, group: Group) -> Rule:
+        return rules.Yogi(**adam_options(group), start=float(group["initial_accumulator_value"]))
 
 
-class AdaBelief(MomentOptimizer):
+class AdaBelief(Optimizer):
     """Adam scaled by how far the gradient strays from the momentum (Zhuang et al., 2020)::
 
         v = β2 v + (1 - β2) (g - m)² + eps
@@ -78,11 +79,11 @@ class AdaBelief(MomentOptimizer):
         common = _common(lr, eps, weight_decay, decoupled_weight_decay, maximize)
         super().__init__(params, common | {"betas": betas}, keywords)
 
-    def _rule(self, group: Group, maximum: rules.Maximum) -> rules.Rule:
-        return rules.AdaBelief(maximum)
+    def _rule(self, group: Group) -> Rule:
+        return rules.AdaBelief(**adam_options(group))
 
 
-class Padam(MomentOptimizer):
+class Padam(Optimizer):
     """AMSGrad that adapts only in part (Chen et al., 2020). With u the largest v so far::
 
         θ = θ - α √(1 - β2^t) / (1 - β1^t) · m / (√u + eps)^(2 partial)
@@ -107,42 +108,40 @@ class Padam(MomentOptimizer):
         common = _common(lr, eps, weight_decay, decoupled_weight_decay, maximize)
         super().__init__(params, common | {"betas": betas, "partial": partial}, keywords)
 
-    def _rule(self, group: Group, maximum: rules.Maximum) -> rules.Rule:
-        return rules.Padam("raw" if maximum == "none" else maximum, partial=float(group["partial"]))
+    def _rule(self, group: Group) -> Rule:
+        return rules.Padam(**adam_options(group, maximum="raw"), partial=float(group["partial"]))
 
 
-class _GenericKeywords(Keywords, total=False):
+class _GenericKeywords(StageKeywords, total=False):
     beta1_power: float | None
 
 
-def _generic_preset(group: Group, theta: float, r: float, s: float | None) -> Preset:
-    return Preset(
-        rules.Adam(),
-        Settings(
-            beta1=group["beta1"],
-            beta2=1 - theta,
-            eps=group["eps"],
-            beta2_power=r,
-            lr_power=0.0 if s is None else s,
-        ),
-        Schedule(
-            beta1="constant" if group["beta1_power"] is None else "rising",
-            beta2="generic",
-            rate_from_one=s is not None,
-        ),
-    )
+class _AdaFomKeywords(_GenericKeywords, total=False):
+    lr_power: float | None
 
 
-class AdaFom(Optimizer):
+class _SingleBeta(Optimizer):
+    """Its `momentum`, once set, takes the place of `beta1`: cyclic schedulers write that name."""
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        if param_group["momentum"] is None:
+            del param_group["momentum"]  # torch.distributed.checkpoint would want it in old files
+
+    def _configure(self, group: Group) -> GroupConfig:
+        momentum = group.get("momentum")
+        return super()._configure(group if momentum is None else group | {"beta1": momentum})
+
+
+class AdaFom(_SingleBeta):
     """Adagrad with momentum (Chen et al., 2019). At the step t, with no bias correction::
 
         m = β1 m + (1 - β1) g           v = the plain mean of all t values of g²
         θ = θ - α m / (√v + eps)
 
-    Its analysis has the rate fall as 1/√t, which is `lr_power=0.5`.
+    Its analysis has the rate fall as 1/√t, which is `lr_power=0.5`. `momentum`, which torch's
+    cyclic schedulers write, takes the place of `beta1`.
     """
-
-    _keywords = frozenset(_GenericKeywords.__annotations__)
 
     def __init__(
         self,
@@ -154,16 +153,17 @@ class AdaFom(Optimizer):
         *,
         decoupled_weight_decay: bool = False,
         maximize: bool = False,
-        **keywords: Unpack[_GenericKeywords],
+        momentum: Number | None = None,
+        **keywords: Unpack[_AdaFomKeywords],
     ) -> None:
         common = _common(lr, eps, weight_decay, decoupled_weight_decay, maximize)
-        super().__init__(params, common | {"beta1": beta1}, keywords)
+        super().__init__(params, common | {"beta1": beta1, "momentum": momentum}, keywords)
 
-    def _preset(self, group: Group) -> Preset:
-        return _generic_preset(group, theta=1.0, r=1.0, s=None)
+    def _rule(self, group: Group) -> Rule:
+        return rules.AdaFom(rising_beta1=group["beta1_power"] is not None)
 
 
-class GenericAdam(Optimizer):
+class GenericAdam(_SingleBeta):
     """Adam with a β2 that tends to one (Zou et al., 2019). At the step t, with no correction::
 
         β2 = 1 - theta / t^r            α = lr / t^s
@@ -171,8 +171,6 @@ class GenericAdam(Optimizer):
     `s` takes the place of `lr_power`, and counts from t where that counts from t - 1.
     theta = r = 1 is `AdaFom`.
     """
-
-    _keywords = AdaFom._keywords - {"lr_power"}
 
     def __init__(
         self,
@@ -187,12 +185,12 @@ class GenericAdam(Optimizer):
         s: float = 0.5,
         decoupled_weight_decay: bool = False,
         maximize: bool = False,
+        momentum: Number | None = None,
         **keywords: Unpack[_GenericKeywords],
     ) -> None:
         common = _common(lr, eps, weight_decay, decoupled_weight_decay, maximize)
-        super().__init__(
-            params, common | {"beta1": beta1, "theta": theta, "r": r, "s": s}, keywords
-        )
+        own = {"beta1": beta1, "momentum": momentum, "theta": theta, "r": r, "s": s}
+        super().__init__(params, common | own, keywords)
 
-    def _preset(self, group: Group) -> Preset:
-        return _generic_preset(group, group["theta"], group["r"], group["s"])
+    def _rule(self, group: Group) -> Rule:
+        return rules.GenericAdam(rising_beta1=group["beta1_power"] is not None)

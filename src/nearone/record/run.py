@@ -95,7 +95,8 @@ class Run:
 
     @cached_property
     def events(self) -> list[dict[str, Any]]:
-        return [event for span in self._spans for event in span.parse(span.segment.events)]
+        events = (event for span in self._spans for event in span.parse(span.segment.events))
+        return sorted(events, key=lambda event: event["step"])
 
     @cached_property
     def superseded(self) -> list["Run"]:
@@ -148,8 +149,9 @@ def _why_no_run(path: Path) -> str:
 
 
 def _join(tables: list[Columns]) -> Columns:
-    """Stack tables whose columns may differ, in order of step."""
+    """Stack tables whose columns may differ, in order of step. A whole row replaces a preview."""
     columns: Columns = {"step": np.empty(0)}
+    widths = np.repeat([len(table) for table in tables], [len(table["step"]) for table in tables])
     if len(tables) == 1:  # the usual case needs no copy
         columns |= tables[0]
     else:
@@ -158,8 +160,9 @@ def _join(tables: list[Columns]) -> Columns:
                 [t[name] if name in t else np.full(len(t["step"]), np.nan) for t in tables]
             )
     steps = columns["step"] = columns["step"].astype(np.int64)
-    if (steps[1:] < steps[:-1]).any():  # a writer went back to an earlier set of columns
-        order = np.argsort(steps, kind="stable")
+    if (steps[1:] <= steps[:-1]).any():  # previews, or a return to an earlier set of columns
+        order = np.lexsort((-widths, steps))
+        order = order[np.diff(steps[order], prepend=-1) > 0]
         columns = {name: column[order] for name, column in columns.items()}
     return columns
 

@@ -15,6 +15,7 @@ from nearone.record.folder import PARTIAL_SEGMENT, SEGMENTS, numbered, write_dur
 
 HEADER = "header.txt"
 STEPS = "steps-*.bin"
+PREVIEWS = "preview-*.bin"
 LOGS = "logs.bin"
 LOG_NAMES = "log-names.txt"
 WINDOWS = "windows.txt"
@@ -59,7 +60,8 @@ def start_segment(run_folder: Path, header: Header) -> Path:
 def read_segment(folder: Path) -> Segment:
     header = _read_header(folder / HEADER)
     windows = _read_lines(folder / WINDOWS)  # first, as a live writer adds a window after its steps
-    tables = [table for table in map(_read_table, numbered(folder, STEPS)) if table]
+    files = [*numbered(folder, STEPS), *numbered(folder, PREVIEWS)]
+    tables = [table for table in map(_read_table, files) if table]
     log_names = [json.loads(text) for text in _read_lines(folder / LOG_NAMES)]
     logs = decode_rows(_read(folder / LOGS), 0, 3, folder / LOGS)
     logs = logs[:, logs[0] < len(log_names)]  # a live writer may have added a name meanwhile

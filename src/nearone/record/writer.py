@@ -2,6 +2,7 @@
 
 import secrets
 import weakref
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -35,8 +36,8 @@ class RecordWriter:
             self._release = weakref.finalize(self, resources.pop_all().close)
         self._release.atexit = False  # callers' own exit handlers may still have data to write
         self._lineage = header.lineage
-        self._last_step = header.after_step
-        self._tables: dict[frozenset[str], tuple[str, list[str]]] = {}
+        self._last_steps = dict.fromkeys([segment.STEPS, segment.PREVIEWS], header.after_step)
+        self._tables: dict[str, dict[frozenset[str], tuple[str, list[str]]]] = defaultdict(dict)
         self._log_indices: dict[str, int] = {}
 
     @classmethod
@@ -62,16 +63,19 @@ class RecordWriter:
     def has_lost_its_folder(self) -> bool:
         return self._appender.has_lost_its_folder()
 
-    def write_steps(self, columns: Mapping[str, ArrayLike]) -> None:
-        """Append one row a step. The columns are equally long, and "step" increases."""
-        steps = np.asarray(columns["step"])
+    def write_steps(self, columns: Mapping[str, ArrayLike], *, preview: bool = False) -> None:
+        """Append one row a step. The columns are equally long, and "step" increases.
+
+        A `preview` has the few columns that are known early, and holds until the whole row comes.
+        """
+        steps, pattern = np.asarray(columns["step"]), segment.PREVIEWS if preview else segment.STEPS
         if not len(steps):
             return
-        if steps[0] <= self._last_step or (steps[1:] <= steps[:-1]).any():
-            raise ValueError(f"Steps must increase, starting after {self._last_step}.")
-        file, names = self._table_for(columns)
+        if steps[0] <= self._last_steps[pattern] or (steps[1:] <= steps[:-1]).any():
+            raise ValueError(f"Steps must increase, starting after {self._last_steps[pattern]}.")
+        file, names = self._table_for(pattern, columns)
         self._append(file, encode_rows(np.array([columns[name] for name in names], float).T))
-        self._last_step = int(steps[-1])
+        self._last_steps[pattern] = int(steps[-1])
 
     def write_logs(self, name: str, steps: ArrayLike, values: ArrayLike) -> None:
         """Record the user's values for any steps. The last one for a name and step wins."""
@@ -92,13 +96,13 @@ class RecordWriter:
         """Let go of the folder. Closing twice is harmless."""
         self._release()
 
-    def _table_for(self, columns: Mapping[str, ArrayLike]) -> tuple[str, list[str]]:
-        key = frozenset(columns)
-        if key not in self._tables:
-            file = segment.STEPS.replace("*", str(len(self._tables) + 1))
+    def _table_for(self, pattern: str, columns: Mapping[str, ArrayLike]) -> tuple[str, list[str]]:
+        key, tables = frozenset(columns), self._tables[pattern]
+        if key not in tables:
+            file = pattern.replace("*", str(len(tables) + 1))
             self._append(file, encode_line(list(columns)), droppable=False)
-            self._tables[key] = file, list(columns)
-        return self._tables[key]
+            tables[key] = file, list(columns)
+        return tables[key]
 
     def _append(self, file: str, data: bytes, *, droppable: bool = True) -> None:
         if not self._release.alive:

@@ -1,83 +1,69 @@
-"""The table of addresses that the native driver works through."""
-
-from collections.abc import Sequence
+"""Fill the tables that the native driver works through."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nearone.kernels.cpu import driver
-from nearone.kernels.cpu.compile import compile_loop, compile_schedule
-from nearone.kernels.program import Floats, Task, idle_row
+from nearone.kernels.cpu.compile import compile_program
+from nearone.kernels.program import KernelError, TaskTables
 
 
 class CpuBatch:
-    """Tasks on dense CPU tensors, with the same totals, run in one call.
+    """Tasks on CPU tensors, with results of one form, as a single native call: `function(job)`.
 
-    It keeps addresses and no tensors. The caller makes sure that they still hold at each `run`.
+    The call is safe only while the addresses hold, so `engine/validator.py` makes it.
     """
 
-    def __init__(
-        self,
-        tasks: Sequence[Task],
-        sizes: Sequence[int],
-        gradients: NDArray[np.int64],
-        settings: Floats,
-    ) -> None:
-        totals = tasks[0].program.totals
-        chunks = -(-np.array(sizes) // driver.CHUNK)
-        rows = np.zeros(len(tasks), driver.ROW)
-        rows["size"], rows["first_chunk"] = sizes, np.cumsum(chunks) - chunks
-        rows["position"] = [task.position for task in tasks]
-        rows["settings"] = settings.ctypes.data + settings.strides[0] * np.array(
-            [t.group for t in tasks]
+    def __init__(self, tasks: TaskTables, in_order: int) -> None:
+        """The last `in_order` tasks share memory, and are run one after another."""
+        rows = tasks.rows.copy()
+        kinds, rows["program"] = np.unique(
+            2 * rows["program"] + (rows["layout"] >= 0), return_inverse=True
         )
-        rows["schedule"] = [compile_schedule(task.program.schedule).address for task in tasks]
-        rows["loop"] = [compile_loop(task.program).address for task in tasks]
-        rows["counter_count"] = [len(task.counters) for task in tasks]
-        self._item_sizes = np.zeros((len(tasks), driver.MAX_VECTORS), np.int64)
-        columns = rows["vectors"], self._item_sizes, rows["counters"]
-        for task, vectors, item_sizes, counters in zip(tasks, *columns, strict=True):
-            item_sizes[: len(task.vectors)] = [
-                dtype.itemsize for _, dtype in task.program.dtypes[1:]
+        programs = [tasks.programs[kind // 2] for kind in kinds]
+        try:
+            self.function, worker = driver.compile_driver()
+            kernels = [
+                (
+                    *compile_program(each, strided=kind % 2 == 1),
+                    len(each.dtypes),
+                    len(each.counters),
+                )
+                for each, kind in zip(programs, kinds.tolist(), strict=True)
             ]
-            vectors[: len(task.vectors)] = [v.data_ptr() for v in task.vectors.values()]
-            counters[: len(task.counters)] = [c.data_ptr() for c in task.counters.values()]
+        except Exception as error:
+            raise KernelError("cpu", f"the CPU kernel did not compile: {error}") from error
 
-        idle = np.array(idle_row(totals))
-        self.results = np.tile(idle, (len(tasks), 1))
+        chunks = -(-rows["size"] // driver.CHUNK)
+        progress = np.zeros(len(rows), driver.PROGRESS)
+        progress["first_chunk"] = np.cumsum(chunks) - chunks
+        first, counter_count = programs[0], max(len(each.counters) for each in programs)
+        coefficient_count = max(len(each.hoisted.coefficients) for each in programs)
+        self.positions = rows["position"]
+        self.results = np.empty((len(rows), len(first.idle_row)))
+        """A row for each task. Each run overwrites them."""
         self._arrays = {
-            "rows": rows,
-            "gradients": gradients,
+            "tasks": rows,
+            "progress": progress,
+            "kernels": np.array(kernels, driver.KERNEL),
+            "addresses": tasks.addresses,
+            "layouts": tasks.layouts,
+            "scalars": tasks.scalars,
+            "coefficients": np.empty((len(rows), coefficient_count)),
+            "counters_before": np.zeros(counter_count),
+            "counters_after": np.zeros(counter_count),
+            "chunk_totals": np.empty((chunks.sum(), len(first.terms))),
             "results": self.results,
-            "idle_row": idle,
-            "counters_before": np.zeros(driver.MAX_COUNTERS),
-            "counters_after": np.zeros(driver.MAX_COUNTERS),
-            "chunk_totals": np.zeros((chunks.sum(), len(totals))),
-            "reductions": np.array([driver.REDUCTION_CODES[r] for r in totals.values()], np.int64),
+            "idle_row": np.array(first.idle_row),
         }
-        fields = {name: array.ctypes.data for name, array in self._arrays.items()}
-        fields |= {"row_count": len(tasks), "width": len(idle), "worker": driver.worker()}
-        self._job = np.zeros(1, driver.JOB)
-        for name, value in fields.items():
-            self._job[name] = value
-        self._job_address = self._job.ctypes.data
-        self._kept = settings, [task.counters for task in tasks]  # some counters are in no state
-        self._stages = driver.entry_points(with_totals=bool(totals))
-
-    def move_first_vectors(self, addresses: NDArray[np.int64]) -> bool:
-        """Give each task's first vector a new address. False if any two vectors would then meet."""
-        rows = self._arrays["rows"]
-        rows["vectors"][:, 0] = addresses
-        used = self._item_sizes > 0
-        starts, lengths = (
-            rows["vectors"][used],
-            (rows["size"][:, None] * self._item_sizes)[used],
+        fields = {name: array.ctypes.data for name, array in self._arrays.items()} | {
+            "task_count": len(rows),
+            "concurrent_count": len(rows) - in_order,
+            "scalar_count": tasks.scalars.shape[1],
+            "coefficient_count": coefficient_count,
+            "total_count": len(first.terms),
+            "reported_count": len(first.reported),
+            "worker": worker,
+        }
+        self.job = np.array(
+            tuple(fields.get(name, 0) for name in driver.JOB.names or ()), driver.JOB
         )
-        order = starts.argsort()
-        return bool((np.diff(starts[order]) >= lengths[order][:-1]).all())
-
-    def run(self) -> Floats:
-        """Do each task whose entry in `gradients` is not 0. The next run overwrites the results."""
-        for stage in self._stages:
-            stage(self._job_address)
-        return self.results

@@ -1,164 +1,202 @@
-"""Compile a schedule, or a program's loop, to a native function.
+"""Compile a program to the three native functions that the driver calls for a parameter."""
 
-Nothing is cached on disk: a function compiles in about a tenth of a second.
-"""
-
-import platform
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
-import numba
 import torch
 from llvmlite import ir
-from numba.core import cgutils
-from numba.extending import intrinsic
 
-from nearone.kernels.cpu.lanes import Lanes
-from nearone.kernels.cpu.native import CACHE_LINE, INT32, INT64, compiled
-from nearone.kernels.program import EMPTY_TOTAL, Program, working_dtype
-from nearone.kernels.trace import replay, trace_program, trace_schedule
-from nearone.schedules import Schedule
+from nearone.kernels.cpu import jit
+from nearone.kernels.cpu.native import CACHE_LINE, INT32, POINTER, WORD, Function, Int
+from nearone.kernels.cpu.simd import Simd
+from nearone.kernels.program import Program, replay
+from nearone.kernels.reductions import Reduction
+from nearone.rules.xp import Value
 
 _FLUSH_SUBNORMALS = 0x8040  # the FTZ and DAZ bits of x86's MXCSR register
 # The hardware's own prefetching stops at each page's end. Further ahead was measured to be slower.
 _PREFETCH_BYTES = 384
-
-
-def _native(emit: Callable[..., None]) -> Any:
-    """A C function of one address: that of the int64 arguments of `emit`, after its builder."""
-
-    @intrinsic  # type: ignore[untyped-decorator]
-    def body(_: Any, address: Any) -> Any:
-        def generate(_: Any, builder: Any, __: Any, arguments: Any) -> None:
-            count = emit.__code__.co_argcount - 1
-            emit(builder, *(_read_int(builder, arguments[0], index) for index in range(count)))
-
-        return numba.void(numba.int64), generate
-
-    return compiled(lambda address: body(address))
-
-
-def _read_int(builder: Any, address: Any, index: int) -> Any:
-    return builder.load(builder.gep(builder.inttoptr(address, INT64.as_pointer()), [INT64(index)]))
+_STRIDED_WIDTH = 8
 
 
 @cache
-def compile_schedule(schedule: Schedule) -> Any:
-    """`(settings, counters before, counters after, coefficients)`: addresses of float64 rows."""
-    trace = trace_schedule(schedule)
+def compile_program(program: Program, *, strided: bool) -> list[int]:
+    """The addresses of `prepare`, `loop` and `combine`. Their rows of numbers are float64."""
+    coefficient_values = program.hoisted.coefficients
 
-    def emit(builder: Any, settings: Any, before: Any, after: Any, coefficients: Any) -> None:
-        scalar = Lanes(builder, torch.float64, 1)
+    def prepare(f: Function, scalars: Int, before: Int, after: Int, coefficients: Int) -> None:
+        """From a group's scalars and a task's counters, to its coefficients and new counters."""
+        scalar = Simd(f, torch.float64)
         emitters = scalar.emitters() | {
-            "setting": lambda leaf: scalar.load(settings, torch.float64, INT64(leaf.label)),
-            "counter": lambda leaf: scalar.load(before, torch.float64, INT64(leaf.label)),
+            "scalar": lambda leaf: scalar.load(scalars + WORD * leaf.label, torch.float64),
+            "counter": lambda leaf: scalar.load(before + WORD * leaf.label, torch.float64),
         }
-        results = iter(replay(trace.coefficients + trace.counters, emitters))
-        for row, values in (coefficients, trace.coefficients), (after, trace.counters):
+        results = iter(replay([*coefficient_values, *program.counters], emitters))
+        for row, values in (coefficients, coefficient_values), (after, program.counters):
             for index in range(len(values)):
-                scalar.store(next(results), row, torch.float64, INT64(index))
+                scalar.store(next(results), row + WORD * index, torch.float64)
 
-    return _native(emit)
+    def loop(
+        f: Function,
+        addresses: Int,
+        layout: Int,
+        coefficients: Int,
+        position: Int,
+        start: Int,
+        stop: Int,
+        totals: Int,
+    ) -> None:
+        """Step the elements from `start` to `stop`, and store each term's total over them."""
+        with nullcontext() if program.keeps_subnormals else _subnormals_flushed(f):
+            body = _Loop(f, program, coefficients, position, strided=strided)
+            vectors = [addresses[index] for index in range(len(program.dtypes))]
+            if strided:
+                _each_row(f, program, vectors, layout, start, stop, body.emit)
+            else:
+                sizes = (dtype.itemsize for dtype in program.dtypes)
+                firsts = [vector + start * n for vector, n in zip(vectors, sizes, strict=True)]
+                body.emit(firsts, None, start, stop - start)
+            body.store_totals(totals)
+
+    def combine(f: Function, totals: Int, count: Int, results: Int) -> None:
+        """Reduce `count` rows of totals to one."""
+        scalar, reductions = Simd(f, torch.float64), program.reductions
+        places = [f.allocate(scalar.constant(reduction.identity)) for reduction in reductions]
+        with f.range(0, count) as row:
+            for column, (reduction, place) in enumerate(zip(reductions, places, strict=True)):
+                total = scalar.load(totals + WORD * (row * len(places) + column), torch.float64)
+                f.builder.store(scalar.combine(reduction, total, f.builder.load(place)), place)
+        for column, place in enumerate(places):
+            scalar.store(f.builder.load(place), results + WORD * column, torch.float64)
+
+    return jit.compile_functions(prepare, loop, combine)
 
 
-@cache
-def compile_loop(program: Program) -> Any:
-    """`(vectors, coefficients, position, start, stop, totals)`, for the elements start to stop.
+class _Loop:
+    """A program's elementwise part: full SIMD vectors, and then the rest one element at a time."""
 
-    `vectors` is the address of a row of addresses. The other two rows are float64.
-    """
-    trace = trace_program(program)
-    dtypes = [dtype for _, dtype in program.dtypes]
-    working = working_dtype(program.dtypes)
-    reductions = list(program.totals.values())
-    width = _width(program)
+    def __init__(
+        self, f: Function, program: Program, coefficients: Int, position: Int, *, strided: bool
+    ) -> None:
+        self._f, self._program = f, program
+        self._wide = Simd(f, program.working_dtype, _STRIDED_WIDTH if strided else _width(program))
+        self._scalar = Simd(f, program.working_dtype)
+        # Read before the loops: LLVM cannot tell that their stores leave this row alone.
+        self._coefficients = [
+            self._scalar.load(coefficients + WORD * index, torch.float64)
+            for index in range(len(program.hoisted.coefficients))
+        ]
+        self._position = f.builder.trunc(position.ir, INT32)
+        self._totals = {
+            simd: [f.allocate(simd.constant(each.identity)) for each in program.reductions]
+            for simd in (self._wide, self._scalar)
+        }
 
     def emit(
-        builder: Any,
-        vectors: Any,
-        coefficients: Any,
-        position: Any,
-        start: Any,
-        stop: Any,
-        out: Any,
+        self, firsts: Sequence[Int], strides: Sequence[Int] | None, element: Int, count: Int
     ) -> None:
-        addresses = [_read_int(builder, vectors, index) for index in range(len(dtypes))]
-        scalar = Lanes(builder, working, 1)
-        first_block = builder.block
+        """Step `count` elements, the first of which has these addresses and the index `element`."""
+        f, dtypes = self._f, self._program.dtypes
+        steps: Sequence[Int | int] = strides or [dtype.itemsize for dtype in dtypes]
+        tail = count - count % self._wide.width
+        for simd, start, stop in (self._wide, 0, tail), (self._scalar, tail, count):
+            with f.range(start, stop, simd.width) as i:
+                addresses = [first + i * step for first, step in zip(firsts, steps, strict=True)]
+                if simd is self._wide and not strides:
+                    for address, dtype in zip(addresses, dtypes, strict=True):
+                        for line in range(0, simd.width * dtype.itemsize, CACHE_LINE):
+                            f.prefetch(address + (_PREFETCH_BYTES + line))
+                self._iteration(simd, addresses, strides or [None] * len(dtypes), element + i)
 
-        def coefficient(lanes: Lanes, index: int) -> Any:
-            # Read before the loops: LLVM cannot tell that their stores leave this row alone.
-            with builder.goto_block(first_block):
-                return lanes.spread(scalar.load(coefficients, torch.float64, INT64(index)))
+    def _iteration(
+        self, simd: Simd, addresses: Sequence[Int], strides: Sequence[Int | None], element: Int
+    ) -> None:
+        program, builder = self._program, self._f.builder
+        places = list(zip(addresses, program.dtypes, strides, strict=True))
+        emitters = simd.emitters() | {
+            "vector": lambda leaf: simd.load(*places[leaf.label]),
+            "coefficient": lambda leaf: simd.splat(self._coefficients[leaf.label]),
+            "position": lambda _: simd.splat(self._position),
+            "element": lambda _: simd.indices(element),
+            "total": lambda leaf: builder.load(leaf.label),
+        }
+        if program.keeps_subnormals:
+            emitters["sqrt"] = simd.sqrt_of_subnormals
+        _, stores, terms = program.hoisted
+        running = zip(program.reductions, terms, self._totals[simd], strict=True)
+        totals = [r.combine(term, Value("total", "float", label=x)) for r, term, x in running]
+        results = iter(replay([*stores.values(), *totals], emitters))
+        for vector in stores:
+            simd.store(next(results), *places[vector])
+        for place in self._totals[simd]:
+            builder.store(next(results), place)
 
-        def loop(lanes: Lanes, first: Any, last: Any, totals: list[Any]) -> list[Any]:
-            slots = [cgutils.alloca_once_value(builder, total) for total in totals]
-            with cgutils.for_range_slice(builder, first, last, INT64(lanes.count)) as (index, _):
-                emitters = lanes.emitters() | {
-                    "vector": lambda x: lanes.load(addresses[x.label], dtypes[x.label], index),
-                    "coefficient": lambda x: coefficient(lanes, x.label),
-                    "total": lambda x: builder.load(slots[x.label]),
-                    "tensor": lambda _: lanes.spread(builder.trunc(position, INT32)),
-                    "element": lambda _: lanes.positions(index),
-                }
-                for address, dtype in zip(addresses, dtypes, strict=True):
-                    for line in range(0, lanes.count * dtype.itemsize, CACHE_LINE):
-                        if lanes.count > 1:
-                            ahead = INT64((_PREFETCH_BYTES + line) // dtype.itemsize)
-                            lanes.prefetch(address, dtype, builder.add(index, ahead))
-                results = iter(replay([*trace.stores.values(), *trace.totals], emitters))
-                for vector in trace.stores:
-                    lanes.store(next(results), addresses[vector], dtypes[vector], index)
-                for slot in slots:
-                    builder.store(next(results), slot)
-            return [builder.load(slot) for slot in slots]
+    def store_totals(self, row: Int) -> None:
+        builder, scalar = self._f.builder, self._scalar
+        for column, reduction in enumerate(self._program.reductions):
+            lanes, rest = (builder.load(places[column]) for places in self._totals.values())
+            total = scalar.combine(reduction, _across(self._wide, reduction, lanes), rest)
+            scalar.store(total, row + WORD * column, torch.float64)
 
-        with _subnormals_flushed(builder):
-            wide = Lanes(builder, working, width)
-            tail = builder.sub(stop, builder.urem(builder.sub(stop, start), INT64(width)))
-            totals = loop(wide, start, tail, [wide.constant(EMPTY_TOTAL[r]) for r in reductions])
-            totals = [_across(scalar, r, x) for r, x in zip(reductions, totals, strict=True)]
-            for index, total in enumerate(loop(scalar, tail, stop, totals)):
-                scalar.store(total, out, torch.float64, INT64(index))
 
-    return _native(emit)
+def _each_row(
+    f: Function,
+    program: Program,
+    vectors: Sequence[Int],
+    layout: Int,
+    start: Int,
+    stop: Int,
+    emit: Callable[..., None],
+) -> None:
+    """Walk strided tensors along their innermost dimension. See `layout.loop_layout`."""
+    sizes = [dtype.itemsize for dtype in program.dtypes]
+    innermost, element = layout + 2 * WORD, f.variable(start)
+    with f.while_(lambda: element < stop):
+        rest, firsts = f.variable(element), [f.variable(vector) for vector in vectors]
+        with f.range(0, layout[0]) as axis:
+            dim = innermost + WORD * axis * (1 + layout[1])
+            for index, (first, size) in enumerate(zip(firsts, sizes, strict=True)):
+                first.set(first + rest % dim[0] * dim[1 + index] * size)
+            rest.set(rest // dim[0])
+        count = f.minimum(stop - element, innermost[0] - element % innermost[0])
+        emit(firsts, [innermost[1 + i] * size for i, size in enumerate(sizes)], element, count)
+        element.set(element + count)
 
 
 def _width(program: Program) -> int:
     """Elements an iteration: one register's worth, unless more were measured to be faster."""
     register_bytes = 64 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 32
-    packs = any(dtype.itemsize == 2 for _, dtype in program.dtypes)
+    packs = any(dtype.itemsize == 2 for dtype in program.dtypes)
     # Packing to 16 bits is quicker by pairs, and a lone sum would wait on its own last addition.
-    registers = 4 if len(program.totals) == 1 or (packs and not program.totals) else 1
-    return registers * register_bytes // working_dtype(program.dtypes).itemsize
+    registers = 4 if len(program.terms) == 1 or (packs and not program.terms) else 1
+    return registers * register_bytes // program.working_dtype.itemsize
 
 
-def _across(scalar: Lanes, reduction: str, lanes: Any) -> Any:
+def _across(simd: Simd, reduction: Reduction, lanes: Any) -> Any:
     """Reduce a vector's lanes pairwise."""
-    parts = [scalar.builder.extract_element(lanes, INT32(i)) for i in range(lanes.type.count)]
-    while len(parts) > 1:
-        half = len(parts) // 2
-        parts = [scalar.combine(reduction, parts[i], parts[half + i]) for i in range(half)]
-    return parts[0]
+    builder, half = simd.builder, simd.width // 2
+    while half:
+        order = ir.Constant(ir.VectorType(INT32, simd.width), [i ^ half for i in range(simd.width)])
+        lanes = simd.combine(reduction, lanes, builder.shuffle_vector(lanes, lanes, order))
+        half //= 2
+    return builder.extract_element(lanes, INT32(0))
 
 
 @contextmanager
-def _subnormals_flushed(builder: Any) -> Iterator[None]:
+def _subnormals_flushed(f: Function) -> Iterator[None]:
     """Moments decay through the subnormals, which x86 handles up to 100 times more slowly."""
-    if platform.machine().lower() not in ("x86_64", "amd64"):
+    if not jit.IS_X86:
         yield
         return
-    signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t])
 
-    def call(name: str, slot: Any) -> None:
-        function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.x86.sse.{name}")
-        builder.call(function, [builder.bitcast(slot, cgutils.voidptr_t)])
+    def call(name: str, place: Any) -> None:
+        f.call_named(f"llvm.x86.sse.{name}", ir.VoidType(), f.builder.bitcast(place, POINTER))
 
-    callers_mode = cgutils.alloca_once(builder, INT32)
+    callers_mode = f.allocate(INT32(0))
     call("stmxcsr", callers_mode)
-    flushing = builder.or_(builder.load(callers_mode), INT32(_FLUSH_SUBNORMALS))
-    call("ldmxcsr", cgutils.alloca_once_value(builder, flushing))
+    flushing = f.builder.or_(f.builder.load(callers_mode), INT32(_FLUSH_SUBNORMALS))
+    call("ldmxcsr", f.allocate(flushing))
     yield
     call("ldmxcsr", callers_mode)

@@ -1,150 +1,172 @@
-"""Addresses and C calls, for code that Numba compiles."""
+"""Write native functions in Python. Calling a `Function`'s methods emits LLVM IR, and runs nothing.
 
-import ctypes
-import os
-from collections.abc import Callable
-from functools import cache
-from typing import Any, cast
+Every value is an `Int` of 64 bits, addresses included. `x[i]` is the i-th such word at address x.
+"""
 
-import numba
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
 import numpy as np
-import torch
-from llvmlite import binding, ir
-from numba.core import cgutils
-from numba.extending import intrinsic
-from numpy.typing import DTypeLike
+from llvmlite import ir
 
-INT32, INT64 = ir.IntType(32), ir.IntType(64)
-CACHE_LINE = 64
-_METH_O = 8  # a method of one argument
-_TORCH = ctypes.CDLL(torch._C.__file__ if os.name == "posix" else "torch_cpu.dll")
+INT32, INT64, POINTER = ir.IntType(32), ir.IntType(64), ir.IntType(8).as_pointer()
+WORD, CACHE_LINE = 8, 64
 
 
-def reader(dtype: DTypeLike) -> Any:
-    """Takes an address to the record there or, for a kind of number, to a pointer to index."""
-    pointer = numba.from_dtype(np.dtype(dtype))
-    if not isinstance(pointer, numba.types.Record):
-        pointer = numba.types.CPointer(pointer)
-
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
-
-    return intrinsic(lambda _, address: (pointer(numba.int64), generate))
+def _arithmetic(instruction: str) -> Callable[["Int", "Int | int"], "Int"]:
+    return lambda a, b: Int(a.builder, getattr(a.builder, instruction)(a.ir, as_ir(b)))
 
 
-ints_at, floats_at = reader(np.int64), reader(np.float64)
+def _comparison(symbol: str) -> Callable[["Int", Any], Any]:
+    def method(a: "Int", b: "Int | int") -> "Int":
+        return Int(a.builder, a.builder.zext(a.builder.icmp_signed(symbol, a.ir, as_ir(b)), INT64))
+
+    return method
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def call(_: Any, function: Any, values: Any) -> Any:
-    """Call the C function at an address with a tuple of int64. Use the result only if it is one."""
+class Int:
+    """Comparisons give 0 or 1, to combine with & and |. Both sides are always evaluated."""
 
-    def generate(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
-        signature = ir.FunctionType(INT64, [INT64] * len(values))
-        callee = builder.inttoptr(arguments[0], signature.as_pointer())
-        return builder.call(callee, cgutils.unpack_tuple(builder, arguments[1]))
+    def __init__(self, builder: Any, value: Any) -> None:
+        self.builder, self._value = builder, value
 
-    return numba.int64(numba.int64, values), generate
+    @property
+    def ir(self) -> Any:
+        return self._value
 
+    __add__ = __radd__ = _arithmetic("add")
+    __mul__ = __rmul__ = _arithmetic("mul")
+    __sub__, __floordiv__, __mod__ = _arithmetic("sub"), _arithmetic("udiv"), _arithmetic("urem")
+    __and__, __or__ = _arithmetic("and_"), _arithmetic("or_")
+    __eq__, __ne__ = _comparison("=="), _comparison("!=")
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
 
-@intrinsic  # type: ignore[untyped-decorator]
-def on_stack(_: Any, values: Any) -> Any:
-    """The address of a copy of a tuple."""
+    def __bool__(self) -> bool:
+        raise TypeError("This value is not known until the code runs; use Function.if_.")
 
-    def generate(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
-        return builder.ptrtoint(cgutils.alloca_once_value(builder, arguments[0]), INT64)
+    def pointer(self, element: Any = INT64) -> Any:
+        return self.builder.inttoptr(self.ir, element.as_pointer())
 
-    return numba.int64(values), generate
+    def __getitem__(self, index: "Int | int") -> "Int":
+        return Int(self.builder, self.builder.load((self + WORD * index).pointer()))
 
-
-def emit_prefetch(builder: Any, pointer: Any) -> None:
-    """Ask for a cache line. This never faults, so the pointer may be anything."""
-    signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT32, INT32, INT32])
-    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-    to_read, all_cache_levels, as_data = INT32(0), INT32(3), INT32(1)
-    place = builder.bitcast(pointer, cgutils.voidptr_t)
-    builder.call(function, [place, to_read, all_cache_levels, as_data])
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def prefetch(_: Any, address: Any) -> Any:
-    def generate(_: Any, builder: Any, __: Any, arguments: Any) -> None:
-        emit_prefetch(builder, builder.inttoptr(arguments[0], cgutils.voidptr_t))
-
-    return numba.void(numba.int64), generate
+    def __setitem__(self, index: "Int | int", value: "Int | int") -> None:
+        self.builder.store(as_ir(value), (self + WORD * index).pointer())
 
 
-def int64_record(*names: str) -> np.dtype[np.void]:
-    return np.dtype([(name, np.int64) for name in names])
+class Variable(Int):
+    """An `Int` that can be `set`. Each use reads its value at that point."""
+
+    @property
+    def ir(self) -> Any:
+        return self.builder.load(self._value)
+
+    @property
+    def address(self) -> Int:
+        return Int(self.builder, self.builder.ptrtoint(self._value, INT64))
+
+    def set(self, value: Int | int) -> None:
+        self.builder.store(as_ir(value), self._value)
 
 
-@cache
-def compiled(function: Callable[..., int | None]) -> Any:
-    """A function of int64 arguments as a C function. It must not raise: nothing would hear it."""
-    result = numba.int64 if function.__annotations__.get("return") is int else numba.void
-    signature = result(*[numba.int64] * function.__code__.co_argcount)
-    # The rewrites are for arrays, and only slow the compiler.
-    return numba.cfunc(signature, error_model="numpy", _nrt=False, no_rewrites=True)(function)
+def as_ir(x: Int | int) -> Any:
+    return x.ir if isinstance(x, Int) else INT64(x)
 
 
-def builtin(function: Callable[[int, int], int], first: object) -> Callable[[Any], Any]:
-    """A function of two Python objects' addresses as a method of `first`. It holds the GIL.
-
-    It must return a new reference. A call takes a tenth of the time of one through ctypes.
-    """
-    prototype = ctypes.PYFUNCTYPE(
-        ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
-    )
-    create = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
-    return create(ctypes.addressof(_definition(function)), first, None)  # type: ignore[no-any-return]
+def struct(*fields: str) -> np.dtype[np.void]:
+    """A record of int64 fields, for NumPy to fill and a `Struct` to read."""
+    return np.dtype([(name, np.int64) for name in fields])
 
 
-class _MethodDefinition(ctypes.Structure):
-    """CPython's PyMethodDef."""
+class Struct:
+    """The `index`-th record at an address, with its fields as attributes."""
 
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("function", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
+    def __init__(self, dtype: np.dtype[np.void], address: Int, index: Int | int = 0) -> None:
+        vars(self).update(_fields=dtype.names, _address=address + dtype.itemsize * index)
 
+    def __getattr__(self, name: str) -> Int:
+        address: Int = self._address
+        return address[vars(self)["_fields"].index(name)]
 
-@cache
-def _definition(function: Callable[[int, int], int]) -> _MethodDefinition:
-    definition = _MethodDefinition(function.__name__.encode(), compiled(function).address, _METH_O)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # methods read it even at shutdown
-    return definition
+    def __setattr__(self, name: str, value: Int | int) -> None:
+        self._address[vars(self)["_fields"].index(name)] = value
 
 
-def symbol(name: str) -> int:
-    """The address of a function of Python's or torch's stable C interface."""
-    library = ctypes.pythonapi if name.startswith("Py") else _TORCH
-    return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
+class Function:
+    """A C function that takes and returns int64. `jit.compile_functions` makes these."""
 
+    def __init__(self, module: Any, name: str, argument_count: int) -> None:
+        function = ir.Function(module, ir.FunctionType(INT64, [INT64] * argument_count), name)
+        self.builder = ir.IRBuilder(function.append_basic_block())
+        self._entry = self.builder.block
+        self.arguments = [Int(self.builder, argument) for argument in function.args]
 
-def _linked(name: str) -> str:
-    """The name under which compiled code finds a `symbol`."""
-    alias = f"nearone_{name}"  # Numba declares some of Python's itself, with other types
-    binding.add_symbol(alias, symbol(name))
-    return alias
+    def allocate(self, value: Any) -> Any:
+        """A place on the stack, set to an IR value. It is made once, even if this is in a loop."""
+        with self.builder.goto_block(self._entry):
+            place = self.builder.alloca(value.type)
+        self.builder.store(value, place)
+        return place
 
+    def variable(self, value: Int | int = 0) -> Variable:
+        return Variable(self.builder, self.allocate(as_ir(value)))
 
-def external(name: str, argument_count: int, result: Any = numba.int64) -> Callable[..., int]:
-    """A `symbol` for compiled code to call with int64 arguments."""
-    signature = result(*[numba.int64] * argument_count)
-    return cast(Callable[..., int], numba.types.ExternalFunction(_linked(name), signature))
+    def _holds(self, condition: Int) -> Any:
+        return self.builder.icmp_signed("!=", condition.ir, INT64(0))
 
+    def where(self, condition: Int, chosen: Int | int, otherwise: Int | int) -> Int:
+        choice = self.builder.select(self._holds(condition), as_ir(chosen), as_ir(otherwise))
+        return Int(self.builder, choice)
 
-def getter(fact: str, result: Any = INT64) -> Any:
-    """For compiled code: torch's C getter of a fact about a tensor. It gives 0 if that fails."""
-    alias = _linked(f"aoti_torch_get_{fact}")
+    def minimum(self, a: Int, b: Int | int) -> Int:
+        return self.where(a < b, a, b)
 
-    def generate(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
-        signature = ir.FunctionType(INT32, [INT64, result.as_pointer()])
-        function = cgutils.get_or_insert_function(builder.module, signature, alias)
-        slot = cgutils.alloca_once_value(builder, result(0))
-        builder.call(function, [arguments[0], slot])
-        return builder.sext(builder.load(slot), INT64)
+    def if_(self, condition: Int) -> Any:
+        return self.builder.if_then(self._holds(condition))
 
-    return intrinsic(lambda _, tensor: (numba.int64(numba.int64), generate))
+    @contextmanager
+    def while_(self, condition: Callable[[], Int]) -> Iterator[None]:
+        test, body, end = (self.builder.append_basic_block() for _ in range(3))
+        self.builder.branch(test)
+        self.builder.position_at_end(test)
+        self.builder.cbranch(self._holds(condition()), body, end)
+        self.builder.position_at_end(body)
+        yield
+        self.builder.branch(test)
+        self.builder.position_at_end(end)
+
+    @contextmanager
+    def range(self, start: Int | int, stop: Int | int, step: int = 1) -> Iterator[Int]:
+        index = self.variable(start)
+        with self.while_(lambda: index < stop):
+            yield index
+            index.set(index + step)
+
+    def return_(self, value: Int | int = 0) -> None:
+        self.builder.ret(as_ir(value))
+
+    def return_if(self, condition: Int, value: Int | int) -> None:
+        with self.if_(condition):
+            self.return_(value)
+
+    def call(self, address: Int | int, *arguments: Int | int) -> Int:
+        """Call the C function at an address. Use the result only if it is 64 bits wide."""
+        signature = ir.FunctionType(INT64, [INT64] * len(arguments))
+        callee = self.builder.inttoptr(as_ir(address), signature.as_pointer())
+        return Int(self.builder, self.builder.call(callee, list(map(as_ir, arguments))))
+
+    def call_named(self, name: str, result: Any, *arguments: Any) -> Any:
+        """Call one of LLVM's intrinsics, or a function of the C library, on IR values."""
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        module = self.builder.module
+        callee = module.globals.get(name) or ir.Function(module, signature, name)
+        return self.builder.call(callee, arguments)
+
+    def prefetch(self, address: Int) -> None:
+        """Ask for a cache line. This never faults, so the address may be anything."""
+        to_read, all_cache_levels, as_data = INT32(0), INT32(3), INT32(1)
+        place = address.pointer(POINTER.pointee)
+        self.call_named(
+            "llvm.prefetch.p0", ir.VoidType(), place, to_read, all_cache_levels, as_data
+        )

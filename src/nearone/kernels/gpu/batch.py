@@ -1,101 +1,108 @@
 """The tables that the GPU kernels work through, and their launch."""
 
-import subprocess
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
-from importlib import import_module
+from importlib.util import find_spec
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils._triton import has_triton
 
-from nearone.kernels.gpu.compile import OPTIONS, ROWS_A_BLOCK, compile_kernels
+from nearone.kernels.gpu.compile import OPTIONS, TASK_FIELDS, TASKS_A_BLOCK, compile_kernels
 from nearone.kernels.gpu.transfers import Mirror, upload
-from nearone.kernels.program import COEFFICIENT_COUNT, GRADIENT_SCALE, Floats, Task
+from nearone.kernels.program import GRADIENT_SCALE, KernelError, TaskTables
+
+
+def is_triton_device(device: torch.device) -> bool:
+    """Whether this back end is meant for it. Triton may still fail there, with `KernelError`."""
+    return device.type == "cuda" and _has_triton()
 
 
 @cache
-def triton_works() -> bool:
-    """Triton builds its driver with a C compiler, which torch's own optimizers do not need."""
-    if not (torch.version.cuda and has_triton()):
-        return False
+def _has_triton() -> bool:
+    return bool(torch.version.cuda and find_spec("triton"))
+
+
+@contextmanager
+def _as_kernel_error() -> Iterator[None]:
+    """Triton's failures have many types: a missing libcuda is an AssertionError."""
     try:
-        import_module("triton.runtime").driver.active.get_current_target()
-    except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
-        message = f"nearone: stepping with slower torch operations, since Triton failed: {error}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return False
-    return True
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise KernelError("gpu", f"Triton failed with {error!r:.300}") from error
 
 
 class GpuBatch:
-    """Tasks on one card that share their schedule, their dtypes and their totals.
+    """Dense tasks on one GPU, whose programs `compile_kernels` can take together.
 
     It keeps addresses and no tensors. The caller makes sure that they still hold at each `run`.
     """
 
-    def __init__(
-        self,
-        tasks: Sequence[Task],
-        sizes: Sequence[int],
-        gradients: NDArray[np.int64],
-        settings: Floats,
-        tensor_settings: Sequence[Mapping[int, Tensor]],
-        device: torch.device,
+    def __init__(self, tasks: TaskTables, device: torch.device) -> None:
+        rows, self._tasks = tasks.rows, tasks
+        used, programs = np.unique(rows["program"], return_inverse=True)
+        self.programs = tuple(tasks.programs[index] for index in used)
+        self.positions, self.device = rows["position"], device
+        with _as_kernel_error():
+            self.kernels = compile_kernels(self.programs)
+        tiles = np.maximum(-(-rows["size"] // self.kernels.tile), 1)  # one stores the counters
+        columns = {name: rows[name] for name in ("position", "size", "addresses")} | {
+            "program": programs,
+            "scalars": rows["group"] * tasks.scalars.shape[1],
+            "first_tile": np.cumsum(tiles) - tiles,
+        }
+        table = upload(np.stack([columns[name] for name in TASK_FIELDS], axis=1), device)
+        tile_tasks = upload(np.arange(len(rows), dtype=np.int32).repeat(tiles), device)
+        self._tile_count = len(tile_tasks)
+
+        self._mirror = Mirror(len(tasks.addresses) + tasks.scalars.size, device)
+        addresses, scalars = self._mirror.on_device.split(
+            [len(tasks.addresses), tasks.scalars.size]
+        )
+        self._scalars = scalars.view(torch.float64).view(tasks.scalars.shape)
+        new, first = self._scalars.new_zeros, self.programs[0]
+        self.results: Tensor = new((len(rows), len(first.idle_row)))
+        """A row for each task. Each run overwrites them."""
+        self._arguments = (
+            *(table, addresses, self._scalars, tile_tasks),
+            new((len(rows), self.kernels.coefficient_width)),
+            new(max(self._tile_count * len(first.terms), 1)),
+            *(self.results, len(rows)),
+        )
+
+    def run(
+        self, tensor_scalars: Sequence[Mapping[int, Tensor]] = (), scale: Tensor | None = None
     ) -> None:
-        """For each group, `tensor_settings` overrides columns of `settings`."""
-        programs = tuple(dict.fromkeys(task.program for task in tasks))
-        self._advances = bool(tasks[0].counters)
-        self._kernels = compile_kernels(programs, len(tasks[0].counters))
-        tiles = -(-np.array(sizes) // self._kernels.tile)
-        rows = [
-            [programs.index(task.program), task.group, task.position, size, first_tile]
-            + [tensor.data_ptr() for tensor in (*task.counters.values(), *task.vectors.values())]
-            for task, size, first_tile in zip(tasks, sizes, np.cumsum(tiles) - tiles, strict=True)
-        ]
-        self._rows = upload(np.array(rows, np.int64), device)
-        self._tile_rows = upload(np.arange(len(tasks), dtype=np.int32).repeat(tiles), device)
-        self._total_count = len(programs[0].totals)
-        doubles = self._rows.new_empty(0, dtype=torch.float64)
-        self._tile_totals = doubles.new_empty(max(int(tiles.sum()) * self._total_count, 1))
-        self.results = doubles.new_empty((len(tasks), COEFFICIENT_COUNT + self._total_count))
+        """Do each task that has a gradient, or raise `KernelError` and change nothing.
 
-        self._counters = [task.counters for task in tasks]  # some are in no state
-        self._addresses = gradients
-        self._settings, self._tensor_settings = settings, tensor_settings
-        self._changing = Mirror(len(tasks) + settings.size, device)
-        self._gradients, card_settings = self._changing.card.split([len(tasks), settings.size])
-        self._card_settings = card_settings.view(torch.float64).view(settings.shape)
-
-    def run(self, scale: Tensor | None = None) -> Tensor:
-        """Do each task whose entry in `gradients` is not 0. The next run overwrites the results.
-
-        `scale` overrides each group's gradient scale. If it is NaN, no task is done.
+        For each group, `tensor_scalars` overrides columns of its scalars. `scale` overrides every
+        group's gradient scale; if it is NaN, no task is done.
         """
-        count, kernels, changing = len(self._addresses), self._kernels, self._changing
-        changing.host[:count] = self._addresses
-        changing.host[count:] = self._settings.ravel().view(np.int64)
-        with torch.cuda.device_of(self._rows):
-            changing.send(self)
-            if self._advances:
-                self._override_settings(scale)
-            arguments = self._rows, self._gradients, self._card_settings, self._tile_rows
-            rest = self.results, self._tile_totals, count
-            if self._advances:
-                kernels.advance[(-(-count // ROWS_A_BLOCK),)](*arguments, *rest, **OPTIONS)
-            kernels.apply[(len(self._tile_rows),)](*arguments, *rest, **OPTIONS)
-            if self._total_count:
-                kernels.add_up[(count,)](*arguments, *rest, **OPTIONS)
+        tasks, mirror = self._tasks, self._mirror
+        np.concatenate([tasks.addresses, tasks.scalars.ravel().view(np.int64)], out=mirror.host)
+        with torch.cuda.device_of(self.results):
+            mirror.send(self)
+            for group, tensors in enumerate(tensor_scalars):
+                for column, tensor in tensors.items():
+                    self._scalars[group, column].copy_(tensor.detach())
+                    mirror.mark_overwritten()
+            if scale is not None:
+                self._scalars[:, GRADIENT_SCALE].copy_(scale)
+                mirror.mark_overwritten()
+            if self.programs[0].counters:
+                self._launch("prepare", -(-len(self.positions) // TASKS_A_BLOCK))
+            self._launch("apply", self._tile_count)
+
+    def combine(self) -> Tensor:
+        """The results of the last `run`."""
+        if self.programs[0].terms:
+            with torch.cuda.device_of(self.results):
+                self._launch("combine", len(self.positions))
         return self.results
 
-    def _override_settings(self, scale: Tensor | None) -> None:
-        for group, tensors in enumerate(self._tensor_settings):
-            for column, tensor in tensors.items():
-                self._card_settings[group, column].copy_(tensor.detach())
-                self._changing.spoil()
-        if scale is not None:
-            self._card_settings[:, GRADIENT_SCALE].copy_(scale)
-            self._changing.spoil()
+    def _launch(self, name: str, blocks: int) -> None:
+        with _as_kernel_error():
+            getattr(self.kernels, name)[(blocks,)](*self._arguments, **OPTIONS)

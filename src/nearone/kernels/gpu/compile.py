@@ -1,7 +1,7 @@
 """Write the three kernels of a step for some programs, and hand them to Triton.
 
-`advance` moves each tensor's schedule on, `apply` steps one tile of one tensor a block, and
-`add_up` reduces the tiles' totals. All three take `ARGUMENTS`.
+`prepare` works out each task's coefficients, `apply` steps one tile of one tensor a block, and
+`combine` reduces the tiles' totals. Only `apply` changes a parameter or its state.
 """
 
 import hashlib
@@ -14,61 +14,66 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nearone.kernels.gpu.statements import PRELUDE, TRITON_TYPES, constant, load, statements, store
-from nearone.kernels.program import (
-    COEFFICIENT_COUNT,
-    EMPTY_TOTAL,
-    GRADIENT_SCALE,
-    Program,
-    working_dtype,
+from nearone.kernels.gpu.statements import (
+    PRELUDE,
+    TRITON_TYPES,
+    constant,
+    load,
+    reduced,
+    statements,
+    store,
 )
-from nearone.kernels.trace import trace_program, trace_schedule
-from nearone.schedules import Coefficients, Settings
+from nearone.kernels.program import GRADIENT_SCALE, Program
+from nearone.rules.xp import Value
 
 ARGUMENTS = {
-    "rows": "*i64",
-    "gradients": "*i64",
-    "settings": "*fp64",
-    "tile_rows": "*i32",
-    "results": "*fp64",
+    "tasks": "*i64",
+    "addresses": "*i64",
+    "scalars": "*fp64",
+    "tile_tasks": "*i32",
+    "coefficients": "*fp64",
     "tile_totals": "*fp64",
-    "row_count": "i32",
+    "results": "*fp64",
+    "task_count": "i32",
 }
-ROW_FIELDS = ("program", "group", "position", "size", "first_tile")
-"""A row has these, then the addresses of its counters, then those of its vectors."""
+"""Of all three kernels."""
+TASK_FIELDS = ("program", "scalars", "position", "size", "addresses", "first_tile")
+"""`scalars` and `addresses` are where the task's own begin in the tables of those names."""
 OPTIONS = {
     "num_warps": 8,
     "enable_fp_fusion": False,  # the trace has fused what is to be fused
     "maxnreg": 255,  # left to itself, the assembler spills to fit one more block
+    "sanitize_overflow": False,  # the rounding noise wraps on purpose, under TRITON_DEBUG too
 }
-ROWS_A_BLOCK = 256
+TASKS_A_BLOCK = 256
 
 _THREADS, _ACCESS_BYTES = 256, 16
-_TICK = Coefficients._fields.index("tick")
-_JIT = '@triton.jit(do_not_specialize=["row_count"])'
+# One compilation serves every launch, so the kernel that was checked is the one that runs.
+_JIT = f"@triton.jit(do_not_specialize={list(ARGUMENTS)})"
 _SIGNATURE = ", ".join(ARGUMENTS)
-_COMBINE = {"sum": "{} + {}", "max": "tl.maximum({}, {})", "min": "tl.minimum({}, {})"}
+_FLOAT64_POINTER = "tl.pointer_type(tl.float64)"
 
 
 class Kernels(NamedTuple):
-    advance: Any
+    prepare: Any
     apply: Any
-    add_up: Any
+    combine: Any
     tile: int
+    coefficient_width: int
 
 
 @cache
-def compile_kernels(programs: tuple[Program, ...], counter_count: int) -> Kernels:
-    """The programs must share their schedule, their dtypes and their totals."""
-    writer = _Writer(programs, counter_count)
-    parts = [PRELUDE, writer.advance(), *map(writer.tile_function, range(len(programs)))]
-    source = "\n\n".join([*parts, writer.apply(), writer.add_up()]) + "\n"
+def compile_kernels(programs: tuple[Program, ...]) -> Kernels:
+    """The programs must agree in their dtypes, their number of counters and their results' form."""
+    writer = _Writer(programs)
+    parts = [PRELUDE, writer.prepare(), *map(writer.tile_function, range(len(programs)))]
+    source = "\n\n".join([*parts, writer.apply(), writer.combine()]) + "\n"
     # Triton reads a kernel's source through `inspect`, which looks in this cache.
     name = f"<nearone kernels {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
     module = ModuleType("nearone_kernels")
     exec(compile(source, name, "exec"), vars(module))
-    return Kernels(module.advance, module.apply, module.add_up, writer.tile)
+    return Kernels(module.prepare, module.apply, module.combine, writer.tile, writer.row_width)
 
 
 def _function(header: str, lines: Sequence[str], decorator: str = _JIT) -> str:
@@ -79,68 +84,65 @@ def _nested(header: str, lines: Sequence[str]) -> list[str]:
     return [header, *(f"    {line}" for line in lines)]
 
 
+def _field(name: str, mask: str = "") -> str:
+    return f"tl.load(tasks + task * {len(TASK_FIELDS)} + {TASK_FIELDS.index(name)}{mask})"
+
+
 class _Writer:
-    def __init__(self, programs: Sequence[Program], counter_count: int) -> None:
-        self.programs, self.counter_count = programs, counter_count
-        self.dtypes = [dtype for _, dtype in programs[0].dtypes]
-        self.working = working_dtype(programs[0].dtypes)
-        self.reductions = list(programs[0].totals.values())
-        self.row_width = len(ROW_FIELDS) + counter_count + len(self.dtypes) - 1
-        self.result_width = COEFFICIENT_COUNT + len(self.reductions)
+    """A task's row of `coefficients` has 1 if it is stepped, its new counters, and then its own."""
+
+    def __init__(self, programs: Sequence[Program]) -> None:
+        self.programs, self.first = programs, programs[0]
+        self.dtypes, self.reductions = self.first.dtypes, self.first.reductions
+        self.counter_count = len(self.first.counters)
+        self.first_coefficient = 1 + self.counter_count
+        self.row_width = self.first_coefficient + max(len(p.hoisted.coefficients) for p in programs)
         # A thread makes one 16-byte access to the narrowest vector. With many vectors, eight
         # elements of each would not fit in its registers.
         narrowest = max(min(dtype.itemsize for dtype in self.dtypes), 4 * (len(self.dtypes) > 8))
         self.tile = _THREADS * _ACCESS_BYTES // narrowest
 
-    def _field(self, field: str | int, mask: str = "") -> str:
-        column = ROW_FIELDS.index(field) if isinstance(field, str) else len(ROW_FIELDS) + field
-        return f"tl.load(rows + row * {self.row_width} + {column}{mask})"
-
     def _is_active(self) -> str:
-        """`advance` leaves NaN in the row of a tensor that is not to be stepped."""
-        if not self.counter_count:
-            return "tl.load(gradients + row) != 0"
-        return f"tl.load(results + row * {self.result_width} + {_TICK}) >= 0"
+        if not self.counter_count:  # such a program has no scalars, and is not prepared
+            return f"tl.load(addresses + {_field('addresses')}) != 0"
+        return f"tl.load(coefficients + task * {self.row_width}) != 0"
 
-    def advance(self) -> str:
-        trace, live = trace_schedule(self.programs[0].schedule), ", mask=live, other=0"
+    def prepare(self) -> str:
+        live = ", mask=live, other=0"
         lines = [
-            f"row = tl.program_id(0).to(tl.int64) * {ROWS_A_BLOCK} + tl.arange(0, {ROWS_A_BLOCK})",
-            "live = row < row_count",
-            f"numbers = settings + {self._field('group', live)} * {len(Settings._fields)}",
+            f"first = tl.program_id(0).to(tl.int64) * {TASKS_A_BLOCK}",
+            f"task = first + tl.arange(0, {TASKS_A_BLOCK})",
+            "live = task < task_count",
+            f"numbers = scalars + {_field('scalars', live)}",
+            f"own = addresses + {_field('addresses', live)}",
             f"scale = tl.load(numbers + {GRADIENT_SCALE})",  # NaN if clipping has found a bad norm
-            f"active = (tl.load(gradients + row{live}) != 0) & (scale == scale)",
-            *(
-                f"counter{index} = {self._field(index, live)}.to(tl.pointer_type(tl.float64))"
-                for index in range(len(trace.counters))
-            ),
+            f"active = (tl.load(own{live}) != 0) & (scale == scale)",
+            f"row = coefficients + task * {self.row_width}",
+            "tl.store(row, active.to(tl.float64), mask=live)",
         ]
-        body, names = statements(
-            trace.coefficients + trace.counters,
-            torch.float64,
-            {
-                "setting": lambda x: f"tl.load(numbers + {x.label})",
-                "counter": lambda x: f"tl.load(counter{x.label}, mask=active, other=0)",
-            },
-        )
-        nan = constant(torch.nan, torch.float64)
-        stores = [
-            f"tl.store(results + row * {self.result_width} + {column}, "
-            f"tl.where(active, {name}, {nan}), mask=live)"
-            for column, name in enumerate(names[:COEFFICIENT_COUNT])
-        ] + [
-            f"tl.store(counter{index}, {name}, mask=active)"
-            for index, name in enumerate(names[COEFFICIENT_COUNT:])
-        ]
-        return _function(f"advance({_SIGNATURE})", lines + body + stores)
+
+        def counter(leaf: Value) -> str:
+            address = f"tl.load(own + {len(self.dtypes) + leaf.label}).to({_FLOAT64_POINTER})"
+            return f"tl.load({address}, mask=active, other=0)"
+
+        for number, program in enumerate(self.programs):
+            body, names = statements(
+                [*program.counters, *program.hoisted.coefficients],
+                torch.float64,
+                {"scalar": lambda leaf: f"tl.load(numbers + {leaf.label})", "counter": counter},
+                prefix=f"x{number}_",
+            )
+            lines += [*body, f"mine = active & ({_field('program', live)} == {number})"]
+            lines += [f"tl.store(row + {i}, {name}, mask=mine)" for i, name in enumerate(names, 1)]
+        return _function(f"prepare({_SIGNATURE})", lines)
 
     def _tile_arguments(self) -> str:
         addresses = ", ".join(f"address{index}" for index in range(len(self.dtypes)))
-        return f"coefficients, totals, position, start, size, {addresses}"
+        return f"row, totals, position, start, size, {addresses}"
 
     def tile_function(self, number: int) -> str:
         """WHOLE promises a full tile of aligned vectors, which allows 16-byte accesses."""
-        trace, working = trace_program(self.programs[number]), self.working
+        (_, stores, terms), working = self.programs[number].hoisted, self.first.working_dtype
         # Only `start` is 64 bits wide: offsets of that width would double the registers.
         lines = [
             f"lane = tl.arange(0, {self.tile})",
@@ -154,71 +156,89 @@ class _Writer:
         ]
         lines += _nested("if WHOLE:", [*hints, "mask = None"]) + _nested("else:", ["mask = inside"])
         body, names = statements(
-            [*trace.stores.values(), *trace.totals],
+            [*stores.values(), *terms],
             working,
             {
                 "vector": lambda x: load(
                     f"base{x.label} + lane", self.dtypes[x.label], working, ", mask=mask"
                 ),
                 "coefficient": lambda x: load(
-                    f"coefficients + {x.label}", torch.float64, working, ""
+                    f"row + {self.first_coefficient + x.label}", torch.float64, working, ""
                 ),
-                "total": lambda x: constant(EMPTY_TOTAL[self.reductions[x.label]], working),
-                "tensor": lambda _: "position.to(tl.int32)",
+                "position": lambda _: "position.to(tl.int32)",
                 "element": lambda _: "start.to(tl.int32) + lane",
             },
         )
         lines += body
-        for index, name in zip(trace.stores, names, strict=False):
+        for index, name in zip(stores, names, strict=False):
             lines += [store(f"base{index} + lane", name, self.dtypes[index], ", mask=mask")]
-        totals = zip(self.reductions, names[len(trace.stores) :], strict=True)
-        for column, (reduction, name) in enumerate(totals):
-            terms = f"tl.where(inside, {name}, {constant(EMPTY_TOTAL[reduction], working)})"
-            lines += [f"tl.store(totals + {column}, tl.{reduction}({terms}, 0).to(tl.float64))"]
+        for i, (each, name) in enumerate(zip(self.reductions, names[len(stores) :], strict=True)):
+            lines += [
+                f"terms{i} = tl.where(inside, {name}, {constant(each.identity, working)})",
+                f"tl.store(totals + {i}, {reduced(each, f'terms{i}', working)}.to(tl.float64))",
+            ]
         header = f"program{number}({self._tile_arguments()}, WHOLE: tl.constexpr)"
         return _function(header, lines, "@triton.jit")
 
     def apply(self) -> str:
         vectors = range(len(self.dtypes))
         lines = [
-            f"coefficients = results + row * {self.result_width}",
+            f"row = coefficients + task * {self.row_width}",
             f"totals = tile_totals + tile * {len(self.reductions)}",
-            *(f"{field} = {self._field(field)}" for field in ("program", "position", "size")),
-            f"start = (tile - {self._field('first_tile')}) * {self.tile}",
-            "address0 = tl.load(gradients + row)",
-            *(f"address{i} = {self._field(self.counter_count + i - 1)}" for i in vectors[1:]),
+            *(f"{name} = {_field(name)}" for name in ("program", "position", "size")),
+            f"start = (tile - {_field('first_tile')}) * {self.tile}",
+            f"own = addresses + {_field('addresses')}",
+            *(f"address{index} = tl.load(own + {index})" for index in vectors),
             f"misaligned = ({' | '.join(f'address{i}' for i in vectors)}) & {_ACCESS_BYTES - 1}",
             f"whole = (misaligned == 0) & (start + {self.tile} <= size)",
         ]
         for number in range(len(self.programs)):
             call = f"program{number}({self._tile_arguments()}, {{}})"
-            paths = _nested("if whole:", [call.format(True)]) + _nested(
-                "else:", [call.format(False)]
-            )
+            paths = _nested("if whole:", [call.format(True)])
+            paths += _nested("else:", [call.format(False)])
             lines += _nested(f"if program == {number}:", paths)
+        for index in range(self.counter_count):
+            counter = f"tl.load(own + {len(vectors) + index}).to({_FLOAT64_POINTER})"
+            lines += [f"tl.store({counter}, tl.load(row + {1 + index}), mask=start == 0)"]
         first = [
             "tile = tl.program_id(0).to(tl.int64)",
-            "row = tl.load(tile_rows + tile).to(tl.int64)",
+            "task = tl.load(tile_tasks + tile).to(tl.int64)",
         ]
         return _function(f"apply({_SIGNATURE})", first + _nested(f"if {self._is_active()}:", lines))
 
-    def add_up(self) -> str:
+    def combine(self) -> str:
         """In a fixed order and with no atomics, so that a run repeats exactly."""
-        empty = [constant(EMPTY_TOTAL[reduction], torch.float64) for reduction in self.reductions]
+        empty = [constant(reduction.identity, torch.float64) for reduction in self.reductions]
         lines = [
-            "row = tl.program_id(0).to(tl.int64)",
-            f"tile = {self._field('first_tile')}",
-            f"count = ({self._field('size')} + {self.tile - 1}) // {self.tile}",
-            f"end = tl.where({self._is_active()}, tile + count, tile)",
-            *(f"total{c} = {x} + tl.zeros(({_THREADS},), tl.float64)" for c, x in enumerate(empty)),
+            "task = tl.program_id(0).to(tl.int64)",
+            f"active = {self._is_active()}",
+            f"tile = {_field('first_tile')}",
+            f"count = ({_field('size')} + {self.tile - 1}) // {self.tile}",
+            "end = tl.where(active, tile + count, tile)",
+            *(f"total{i} = {x} + tl.zeros(({_THREADS},), tl.float64)" for i, x in enumerate(empty)),
         ]
-        loop = [f"tiles = tile + tl.arange(0, {_THREADS})"]
-        for column, reduction in enumerate(self.reductions):
-            place = f"tile_totals + tiles * {len(empty)} + {column}"
-            term = f"tl.load({place}, mask=tiles < end, other={empty[column]})"
-            loop += [f"total{column} = " + _COMBINE[reduction].format(f"total{column}", term)]
+
+        def combined(i: int) -> Value:
+            place = f"tile_totals + tiles * {len(empty)} + {i}"
+            texts = f"tl.load({place}, mask=tiles < end, other={empty[i]})", f"total{i}"
+            total: Value = self.reductions[i].combine(
+                *(Value("text", "float", (), x) for x in texts)
+            )
+            return total
+
+        totals = [combined(i) for i in range(len(empty))]
+        body, names = statements(totals, torch.float64, {"text": lambda leaf: leaf.label})
+        loop = [f"tiles = tile + tl.arange(0, {_THREADS})", *body]
+        loop += [f"total{i} = {name}" for i, name in enumerate(names)]
         lines += _nested("while tile < end:", [*loop, f"tile += {_THREADS}"])
-        for column, reduction in enumerate(self.reductions):
-            place = f"results + row * {self.result_width} + {COEFFICIENT_COUNT + column}"
-            lines += [f"tl.store({place}, tl.{reduction}(total{column}, 0))"]
-        return _function(f"add_up({_SIGNATURE})", lines)
+        row = f"coefficients + task * {self.row_width} + {self.first_coefficient}"
+        nan = constant(torch.nan, torch.float64)
+        values = [
+            f"tl.where(active, tl.load({row} + {i}), {nan})"
+            for i in range(len(self.first.reported))
+        ]
+        values += [reduced(x, f"total{i}", torch.float64) for i, x in enumerate(self.reductions)]
+        lines += [
+            f"tl.store(results + task * {len(values)} + {i}, {x})" for i, x in enumerate(values)
+        ]
+        return _function(f"combine({_SIGNATURE})", lines)

@@ -5,13 +5,15 @@ from functools import partial
 
 import torch
 
-from nearone.kernels.trace import Value, replay
+from nearone.kernels.program import IDENTITIES, replay
+from nearone.kernels.reductions import SUM, Reduction
+from nearone.rules.xp import Value
 
 TRITON_TYPES = {
     torch.float64: "tl.float64",
     torch.float32: "tl.float32",
     torch.float16: "tl.float16",
-    torch.bfloat16: "tl.int16",  # moved as bits, which the interpreter and the card treat alike
+    torch.bfloat16: "tl.int16",  # moved as bits, which the interpreter and a GPU treat alike
 }
 
 _EXPRESSIONS = {
@@ -26,7 +28,10 @@ _EXPRESSIONS = {
     "less": "{0} < {1}",
     "equal": "{0} == {1}",
     "where": "tl.where({0}, {1}, {2})",
-    "capped": "tl.where({0} < {largest}, {0}, {largest})",
+    # Triton's own maximum and minimum drop a NaN.
+    "maximum": "tl.where({0} != {0}, {0}, tl.where({0} > {1}, {0}, {1}))",
+    "minimum": "tl.where({0} != {0}, {0}, tl.where({0} < {1}, {0}, {1}))",
+    "capped": "tl.where({0} > {largest}, {largest}, {0})",
     "abs": "tl.abs({0})",
     "floor": "tl.floor({0})",
     "power": "tl.exp({1} * tl.log({0}))",
@@ -74,19 +79,24 @@ def load(pointer: str, stored: torch.dtype, working: torch.dtype, mask: str) -> 
 def store(pointer: str, value: str, stored: torch.dtype, mask: str) -> str:
     if stored == torch.bfloat16:
         value = f"({value}.to(tl.float32).to(tl.int32, bitcast=True) >> 16)"
+    elif stored == torch.float16:
+        value = f"{value}.to(tl.float32)"
     return f"tl.store({pointer}, {value}.to({TRITON_TYPES[stored]}){mask})"
 
 
 def statements(
-    outputs: Iterable[Value], dtype: torch.dtype, leaves: Mapping[str, Callable[[Value], str]]
+    outputs: Iterable[Value],
+    dtype: torch.dtype,
+    leaves: Mapping[str, Callable[[Value], str]],
+    prefix: str = "x",
 ) -> tuple[list[str], list[str]]:
     """The lines that compute `outputs`, and the variable that holds each."""
     lines: list[str] = []
     names = {"float": TRITON_TYPES[dtype], "largest": constant(torch.finfo(dtype).max, dtype)}
 
     def assign(expression: str) -> str:
-        lines.append(f"x{len(lines)} = {expression}")
-        return f"x{len(lines) - 1}"
+        lines.append(f"{prefix}{len(lines)} = {expression}")
+        return f"{prefix}{len(lines) - 1}"
 
     def operation(template: str, _: Value, *operands: str) -> str:
         return assign(template.format(*operands, **names))
@@ -104,4 +114,13 @@ def statements(
     emitters |= {
         name: partial(leaf, make) for name, make in {**leaves, "constant": literal}.items()
     }
-    return lines, replay(outputs, emitters)
+    return lines, replay(outputs, {**emitters, **IDENTITIES})
+
+
+def reduced(reduction: Reduction, block: str, dtype: torch.dtype) -> str:
+    """The reduction of a block's elements."""
+    total = f"tl.{reduction.name}({block}, 0)"
+    if reduction is SUM:
+        return total
+    has_nan = f"tl.max(({block} != {block}).to(tl.int32), 0) > 0"
+    return f"tl.where({has_nan}, {constant(torch.nan, dtype)}, {total})"

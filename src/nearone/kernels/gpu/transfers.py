@@ -1,4 +1,4 @@
-"""Move small tables to and from a card without making the host wait for it."""
+"""Move small tables to and from a GPU without making the host wait for it."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -30,26 +30,26 @@ def fetched(numbers: Sequence[float | Tensor]) -> list[float]:
 
 
 class Mirror:
-    """A row of int64 on the card that follows one on the host."""
+    """A row of int64 on the GPU that follows one on the host."""
 
     def __init__(self, size: int, device: torch.device) -> None:
         self.host = np.zeros(size, np.int64)
-        self.card = torch.zeros(size, dtype=torch.int64, device=device)
+        self.on_device = torch.zeros(size, dtype=torch.int64, device=device)
         self._sent: bytes | None = None
         self._replayed = False
         self._spare: Tensor | None = self._buffer()
 
     def _buffer(self) -> Tensor:
         """torch reuses pinned memory only once the copy from it has finished."""
-        return torch.empty_like(self.card, device="cpu", pin_memory=self.card.is_cuda)
+        return torch.empty_like(self.on_device, device="cpu", pin_memory=self.on_device.is_cuda)
 
-    def spoil(self) -> None:
-        """Take note that the card's row has been written to."""
+    def mark_overwritten(self) -> None:
+        """Take note that the GPU's row has been written to."""
         self._sent = None
 
     def send(self, owner: object) -> None:
         content = self.host.tobytes()
-        if is_capturing(self.card):
+        if is_capturing(self.on_device):
             # Each replay copies from this buffer again, and none may be allocated now.
             buffer, self._spare, self._replayed = self._spare, None, True
             if buffer is None:
@@ -62,17 +62,17 @@ class Mirror:
             if self._spare is None:
                 self._spare = self._buffer()
         buffer.numpy()[:] = self.host
-        self.card.copy_(buffer, non_blocking=True)
+        self.on_device.copy_(buffer, non_blocking=True)
         self._sent = content
 
 
-class Arrivals:
-    """Numbers on a card, read once they are there."""
+class AsyncReader:
+    """Numbers on a GPU, read once they are there."""
 
     def __init__(self) -> None:
         self._waiting: deque[tuple[Tensor, torch.cuda.Event]] = deque()
 
-    def ask(self, number: Tensor) -> Iterator[float]:
+    def request(self, number: Tensor) -> Iterator[float]:
         """Ask for one more, and yield those that have arrived."""
         if not number.is_cuda:
             yield number.item()

@@ -1,0 +1,98 @@
+"""The results of some consecutive steps as one table, and the record's columns from them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+
+import numpy as np
+import torch
+
+from nearone.engine.observer import Results
+from nearone.engine.parameters import ParameterInfo
+from nearone.engine.sharding import Sharding
+from nearone.kernels.program import Floats
+from nearone.kernels.reductions import MAX, Reduction
+from nearone.monitor.statistics import Reported
+
+_SCALAR_COUNT = len(Reported._fields)
+_KNOWN_TO_ANY = MAX._replace(numpy=np.fmax)
+"""A scalar is the same on every process that has a part of its tensor, and NaN on the others."""
+
+
+def as_array(steps: Sequence[Results], idle_row: Sequence[float], tensor_count: int) -> Floats:
+    """Indexed by column, step and position. Rows on a GPU are fetched in one transfer."""
+    array = np.empty((len(steps), tensor_count, len(idle_row)))
+    on_gpus = []
+    for step, results in enumerate(steps):
+        if sum(len(positions) for positions, _ in results) < tensor_count:
+            array[step] = idle_row
+        for positions, rows in results:
+            if isinstance(rows, torch.Tensor):
+                on_gpus.append((step, positions, rows))
+            else:
+                array[step, positions] = rows
+    if on_gpus:
+        device = on_gpus[0][2].device
+        fetched = torch.cat([rows.to(device) for *_, rows in on_gpus]).cpu().numpy()
+        for step, positions, _ in on_gpus:
+            array[step, positions], fetched = fetched[: len(positions)], fetched[len(positions) :]
+    return array.transpose(2, 0, 1)
+
+
+class StepTable:
+    """Each array is indexed by step, and those of `scalars` and `by_tensor` also by position."""
+
+    def __init__(
+        self,
+        steps: Sequence[Results],
+        first_step: int,
+        reductions: Mapping[str, Reduction],
+        sharding: Sharding,
+    ) -> None:
+        """It is a collective if the parameters are sharded."""
+        idle_row = [math.nan] * _SCALAR_COUNT + [each.identity for each in reductions.values()]
+        array = as_array(steps, idle_row, sharding.parameter_count)
+        sharding.combine(array, [*[_KNOWN_TO_ANY] * _SCALAR_COUNT, *reductions.values()])
+        self.scalars = Reported(*array[:_SCALAR_COUNT])
+        self.by_tensor = dict(zip(reductions, array[_SCALAR_COUNT:], strict=True))
+        self.totals = {
+            name: reductions[name].numpy.reduce(x, axis=1) for name, x in self.by_tensor.items()
+        }
+        self.steps = np.arange(first_step, first_step + len(steps))
+        self.active = ~np.isnan(self.scalars.t)
+        """Which tensors had a gradient."""
+        self.moving = self.scalars.lr > 0
+        self.w_over_h = np.where(self.moving, self.scalars.c / self.scalars.lr, 0.0)
+        weighted = np.where(self.moving, self.by_tensor["weighted_update_square"], 0.0)
+        self.step_term = 0.5 * np.einsum("st,st->s", self.w_over_h, weighted)
+
+    def sum_columns(self) -> dict[str, Floats]:
+        totals = self.totals
+        columns = {
+            "gradient_norm": np.sqrt(totals["gradient_square"]),
+            "momentum_norm": np.sqrt(totals["momentum_square"]),
+            "update_norm": np.sqrt(totals["update_square"]),
+            "max_gradient_square": np.maximum(totals["max_gradient"], 0.0) ** 2,
+            "min_v": np.where(totals["min_v"] == np.inf, np.nan, totals["min_v"]),
+            "step_term": self.step_term,
+        }
+        return columns | {k: x for k, x in totals.items() if k.endswith(("_start", "_measure"))}
+
+    def setting_columns(
+        self, infos: Sequence[ParameterInfo], group_count: int
+    ) -> dict[str, Floats]:
+        """Tensors that missed steps are further back in a schedule. The furthest on is shown."""
+        firsts = {g: next(members).position for g, members in groupby(infos, lambda x: x.group)}
+        scalars = self.scalars.lr, self.scalars.gap1, self.scalars.gap2
+        lr, gap1, gap2 = settings = np.full((3, len(self.steps), group_count), np.nan)
+        for row, values in zip(settings, scalars, strict=True):
+            row[:, list(firsts)] = np.fmin.reduceat(values, list(firsts.values()), axis=1)
+        by_name = {"lr": lr, "beta1": 1 - gap1, "beta2": 1 - gap2}
+        return {f"{k}/{g}": x[:, g] for g in range(group_count) for k, x in by_name.items()}
+
+    def first_non_finite(self) -> tuple[int, int] | None:
+        """The step and the position of the first gradient with a NaN or an infinity."""
+        if (self.totals["max_gradient"] < np.inf).all():
+            return None
+        step, position = np.argwhere(~(self.by_tensor["max_gradient"] < np.inf))[0]
+        return int(self.steps[step]), int(position)
