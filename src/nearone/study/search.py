@@ -1,13 +1,14 @@
-"""The search for a rate, with the same number of trials for every method."""
+"""Tuning each method's learning rate, with the same number of trials for all."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from nearone.trials import Trial
+from nearone.tuning.lr_search import best_rate, next_rates
 
-_FIRST_DECADES = (-4.0, -3.0, -2.0, -1.0, 0.0)
+_FIRST_RATES = [1e-4, 1e-3, 1e-2, 1e-1, 1.0]
 _REFINEMENTS = 2
-RATES_TRIED = len(_FIRST_DECADES) + 2 * _REFINEMENTS
+RATES_TRIED = len(_FIRST_RATES) + 2 * _REFINEMENTS
 
 
 @dataclass(frozen=True)
@@ -27,26 +28,15 @@ def search(trials: Sequence[Trial], losses_of: Callable[[list[Trial]], list[floa
     """Try whole decades, then twice the two rates around the best. A round covers all `trials`."""
     tried: list[dict[float, float]] = [{} for _ in trials]
     for _ in range(1 + _REFINEMENTS):
-        wanted = [(index, power) for index, seen in enumerate(tried) for power in _next(seen)]
-        losses = losses_of([replace(trials[index], lr=10**power) for index, power in wanted])
-        for (index, power), loss in zip(wanted, losses, strict=True):
-            tried[index][power] = loss
+        wanted = [
+            (index, lr)
+            for index, losses in enumerate(tried)
+            for lr in (next_rates(losses, factor=10, refine=True) if losses else _FIRST_RATES)
+        ]
+        found = losses_of([replace(trials[index], lr=lr) for index, lr in wanted])
+        for (index, lr), loss in zip(wanted, found, strict=True):
+            tried[index][lr] = loss
     return [
-        Tuned(replace(trial, lr=10 ** _best(seen)), {10**p: seen[p] for p in sorted(seen)})
-        for trial, seen in zip(trials, tried, strict=True)
+        Tuned(replace(trial, lr=best_rate(losses)), dict(sorted(losses.items())))
+        for trial, losses in zip(trials, tried, strict=True)
     ]
-
-
-def _best(seen: dict[float, float]) -> float:
-    """The lowest of equals, so that the search moves down if every rate diverges."""
-    return min(sorted(seen), key=seen.__getitem__)
-
-
-def _next(seen: dict[float, float]) -> Sequence[float]:
-    """Halfway to each neighbour of the best; a decade further where it has none."""
-    if not seen:
-        return _FIRST_DECADES
-    best = _best(seen)
-    below = max((power for power in seen if power < best), default=best - 2)
-    above = min((power for power in seen if power > best), default=best + 2)
-    return (below + best) / 2, (best + above) / 2

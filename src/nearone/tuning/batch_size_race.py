@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from nearone.trials import Result, Runner, Trial
 from nearone.tuning.diagnosis import fault_behind
+from nearone.tuning.lr_search import next_rates
 from nearone.workloads.workload import Workload
 
 _EVALUATIONS = 16  # in a run of the expected length
@@ -49,25 +50,17 @@ class Racer:
 
     def race(self, trial: Trial) -> Result:
         """The best result from doubling or halving the trial's rate for as long as that helps."""
-        before = len(self.results)
-        best = self._best_from(trial)
-        self.fault = fault_behind(self.workload, self.results[before:]) or self.fault
-        return best
-
-    def _best_from(self, trial: Trial) -> Result:
-        (best,) = self._run([trial])
-        if not best.steps:  # decided before any step, so no rate can differ
-            return best
-        factors = [0.5, 2.0]
-        for _ in range(_MOST_MOVES):
-            # A rival that outlasts the leader has lost, so it is stopped there.
-            steps = best.steps if best.status == "reached" else trial.steps
-            rivals = [replace(trial, lr=best.trial.lr * factor, steps=steps) for factor in factors]
-            winner = min(best, *self._run(rivals), key=rank)
-            if winner is best:
+        results = self._run([trial])
+        # A trial that ends before its first step would do so at any rate.
+        for _ in range(_MOST_MOVES if results[0].steps else 0):
+            if not (rates := next_rates({r.trial.lr: rank(r) for r in results}, factor=2)):
                 break
-            best, factors = winner, [winner.trial.lr / best.trial.lr]
-        return best
+            # A run that takes more steps than the best so far has lost, so it is stopped there.
+            best = min(results, key=rank)
+            steps = best.steps if best.status == "reached" else trial.steps
+            results += self._run([replace(trial, lr=lr, steps=steps) for lr in rates])
+        self.fault = fault_behind(self.workload, results) or self.fault
+        return min(results, key=rank)
 
     def _run(self, trials: list[Trial]) -> list[Result]:
         label = f"{self.workload.name}, batch {trials[0].batch_size}"

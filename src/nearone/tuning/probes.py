@@ -7,6 +7,7 @@ from statistics import fmean
 
 from nearone.trials import Result, Runner, Trial
 from nearone.tuning.diagnosis import fault_behind
+from nearone.tuning.lr_search import best_rate, neighbours, next_rates
 from nearone.workloads import Workload
 
 
@@ -45,19 +46,12 @@ class Sweep:
         return dict(sorted((result.trial.lr, result.loss) for result in self.of_seed(seed)))
 
     def best(self, seed: int | None = None) -> float:
-        """The rate with the least loss. Of equals, such as diverged ones, the smallest."""
-        losses = self.losses(seed)
-        return min(losses, key=losses.__getitem__)
-
-    def neighbours(self, seed: int | None = None) -> tuple[float | None, float | None]:
-        """The probed rates on either side of the best. None at an edge."""
-        rates, best = list(self.losses(seed)), self.best(seed)
-        below = max((rate for rate in rates if rate < best), default=None)
-        return below, min((rate for rate in rates if rate > best), default=None)
+        return best_rate(self.losses(seed))
 
     def optimum(self, seed: int | None = None) -> float:
         """The lowest point of the parabola, over log rate, through the best and its neighbours."""
-        losses, best, (below, above) = self.losses(seed), self.best(seed), self.neighbours(seed)
+        losses, best = self.losses(seed), self.best(seed)
+        below, above = neighbours(losses, best)
         if below is None or above is None:
             return best
         left, right = math.log(best / below), math.log(above / best)
@@ -100,9 +94,9 @@ class Prober:
     ) -> None:
         """While the best probe is at an edge, add one beyond it. `keep` steps stay unspent."""
         seed = self.run.seed + repeat
-        while None in (sides := sweep.neighbours(seed)) and self.affords(sweep.steps + keep):
-            rate = sweep.best(seed) * (1 / factor if sides[0] is None else factor)
+        while self.affords(sweep.steps + keep):
             # A probe that diverges at once costs no steps, so the budget alone may never end this.
-            if not 1e-12 < rate < 1e12:
+            rates = [lr for lr in next_rates(sweep.losses(seed), factor) if 1e-12 < lr < 1e12]
+            if not rates:
                 return
-            self.probe(sweep, workload, sweep.steps, [rate], repeat)
+            self.probe(sweep, workload, sweep.steps, rates, repeat)

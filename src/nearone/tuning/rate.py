@@ -18,6 +18,7 @@ from torch.utils.data import Subset
 from nearone.trials import Result, Runner, Schedule, Trial, searching
 from nearone.tuning.advice import Advice, Confidence, default_of
 from nearone.tuning.diagnosis import require_a_finite_start
+from nearone.tuning.lr_search import neighbours
 from nearone.tuning.probes import Prober, Sweep, rounded
 from nearone.workloads.workload import Workload, check_count, check_workload
 
@@ -117,7 +118,7 @@ def _search(prober: Prober, workload: Workload) -> tuple[list[Sweep], Sweep]:
         small, centre = Sweep("Probing on a tenth of the data"), probes.optimum()
         miniature = _miniature(workload, run.seed)
         prober.probe(small, miniature, length, [centre / 3, centre])
-        if small.neighbours()[0] is None:
+        if small.best() < rounded(centre):
             prober.widen(small, miniature, 3)
         elif prober.affords(length):  # it can only lower the rate, so one above is enough
             prober.probe(small, miniature, length, [centre * 3])
@@ -125,7 +126,7 @@ def _search(prober: Prober, workload: Workload) -> tuple[list[Sweep], Sweep]:
         if small.optimum() < rounded(centre) and math.isfinite(small.losses()[small.best()]):
             deciding, probed = small, miniature
 
-    below, above = deciding.neighbours()
+    below, above = neighbours(deciding.losses(), deciding.best())
     if below and above and prober.affords(3 * length):
         prober.probe(deciding, probed, length, [below, deciding.best(), above], repeat=1)
         prober.widen(deciding, probed, 2, repeat=1)
@@ -170,8 +171,7 @@ def _bracket(sweep: Sweep) -> tuple[float | None, float | None]:
     """The nearest rates that are below and above every seed's best."""
     rates = {result.trial.lr for result in sweep.results}
     bests = [sweep.best(seed) for seed in sweep.seeds]
-    low = max((rate for rate in rates if rate < min(bests)), default=None)
-    return low, min((rate for rate in rates if rate > max(bests)), default=None)
+    return neighbours(rates, min(bests))[0], neighbours(rates, max(bests))[1]
 
 
 def _doubts(
