@@ -3,10 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Literal
 
 import numpy as np
+
+from nearone.tuning.student_t import critical_t
 
 CONFIDENCE = 0.95
 Verdict = Literal["better", "worse", "unclear"]
@@ -38,21 +39,12 @@ class Comparison:
     verdict: Verdict
 
 
-@cache
-def student_factor(degrees: int) -> float:
-    """The standard errors in half an interval. With t = √ν tan φ, φ has the density cos^(ν-1)."""
-    angles = np.linspace(0, math.pi / 2, 20_001)
-    density = np.cos(angles) ** (degrees - 1)
-    mass = np.concatenate([[0], np.cumsum(density[1:] + density[:-1])])
-    return math.sqrt(degrees) * math.tan(np.interp(CONFIDENCE * mass[-1], mass, angles))
-
-
 def mean_interval(values: Sequence[float]) -> Interval:
     """Student's interval for the mean. A diverged run, which counts as inf, makes all of it inf."""
     if not all(map(math.isfinite, values)):
         return Interval(math.inf, math.inf, math.inf)
     mean, count = float(np.mean(values)), len(values)
-    half = student_factor(count - 1) * float(np.std(values, ddof=1)) / math.sqrt(count)
+    half = critical_t(CONFIDENCE, count - 1) * float(np.std(values, ddof=1)) / math.sqrt(count)
     return Interval(mean, mean - half, mean + half)
 
 

@@ -7,9 +7,10 @@ b_crit the best K_min is a mean, so one scan over b_crit gives the fit and its i
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from statistics import NormalDist
 
 import numpy as np
+
+from nearone.tuning.student_t import critical_t
 
 CONFIDENCE = 0.9
 _REACH = 8  # octaves beyond the measured sizes, past which the curves are all alike
@@ -43,16 +44,10 @@ def fit_knee(points: Iterable[tuple[int, float]]) -> Knee:
     best = squares.argmin()
     freedom = len(sizes) - 2 + _TYPICAL_WEIGHT
     variance = (squares[best] + _TYPICAL_WEIGHT * _TYPICAL_SCATTER**2) / freedom
-    plausible = squares <= squares[best] + _student_quantile(freedom) ** 2 * variance
+    plausible = squares <= squares[best] + critical_t(CONFIDENCE, freedom) ** 2 * variance
     return Knee(
         value=float(knees[best]),
         low=0.0 if plausible[0] else float(knees[plausible].min()),
         high=math.inf if plausible[-1] else float(knees[plausible].max()),
         fewest_steps=math.exp(log_fewest[best].mean()),
     )
-
-
-def _student_quantile(freedom: int) -> float:
-    """Fisher's expansion, within 0.2% from four degrees of freedom on."""
-    z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
-    return z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
