@@ -106,9 +106,8 @@ def test_it_stops_at_the_target():
     whole = run(replace(TRIAL, eval_every=2))
     result = run(replace(TRIAL, eval_every=2, target_loss=1.0))
     assert result.status == "reached"
-    assert 0 < result.steps == whole.steps_to(1.0) < 40
+    assert 0 < result.steps == next(step for step, loss in whole.curve if loss <= 1.0) < 40
     assert result.curve[-2][1] > 1.0 >= result.loss
-    assert whole.steps_to(-1.0) is None
 
 
 def likelihood(model, batch):

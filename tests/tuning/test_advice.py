@@ -32,7 +32,7 @@ class Landscape(Runner):
         for trial in trials:
             loss = self.loss(workload, trial)
             status = "finished" if loss < math.inf else "diverged"
-            results.append(Result(trial, status, trial.steps, ((trial.steps, loss),), 0.0, 0.0))
+            results.append(Result(trial, status, trial.steps, ((trial.steps, loss),)))
             self.samples += trial.steps * trial.batch_size
         return results
 

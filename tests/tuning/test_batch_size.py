@@ -262,7 +262,7 @@ def test_a_race_climbs_down_from_a_rate_that_diverges():
 
 def test_the_crossing_is_interpolated():
     trial = Trial(lr=1, steps=99, batch_size=1, eval_every=10, target_loss=2)
-    result = Result(trial, "reached", 20, ((0, 9.0), (10, 5.0), (20, 1.0)), 0, 0)
+    result = Result(trial, "reached", 20, ((0, 9.0), (10, 5.0), (20, 1.0)))
     assert steps_to_target(result) == 17.5
 
 

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from statistics import median
-from time import perf_counter
 from typing import Any, Literal
 
 import torch
@@ -32,16 +30,12 @@ class Result:
             through `Training.stop`.
         steps: how many it took.
         curve: (steps taken, loss) at each evaluation. The last loss of a diverged trial is inf.
-        seconds: the wall time of the steps, without evaluations and hooks.
-        step_seconds: that of a typical step. Unlike `seconds` it leaves out compiling the kernel.
     """
 
     trial: Trial
     status: Status
     steps: int
     curve: tuple[tuple[int, float], ...]
-    seconds: float
-    step_seconds: float
 
     @property
     def loss(self) -> float:
@@ -56,10 +50,6 @@ class Result:
     def samples_used(self) -> int:
         """The samples that it trained on."""
         return self.steps * self.trial.batch_size
-
-    def steps_to(self, loss: float) -> int | None:
-        """The first evaluated step with at most this loss, if any."""
-        return next((step for step, value in self.curve if value <= loss), None)
 
 
 class Training:
@@ -77,7 +67,6 @@ class Training:
         self.curve: list[tuple[int, float]] = []
         self.steps = 0
         self._status: Status | None = None
-        self._durations: list[float] = []
 
     def stop(self) -> None:
         """From a hook: end the run after this step."""
@@ -97,10 +86,7 @@ class Training:
             self._loop(before_step, after_step)
         if self._status != "diverged" and (not self.curve or self.curve[-1][0] < self.steps):
             self._evaluate()
-        times = self._durations
-        typical = median(times[1:] or times or [math.nan])
-        status = self._status or "finished"
-        return Result(self.trial, status, self.steps, tuple(self.curve), sum(times), typical)
+        return Result(self.trial, self._status or "finished", self.steps, tuple(self.curve))
 
     def _loop(self, before_step: Hook | None, after_step: Hook | None) -> None:
         workload, trial, optimizer = self.workload, self.trial, self.optimizer
@@ -109,7 +95,7 @@ class Training:
         on_cpu = torch.device(workload.device).type == "cpu"
         scheduled = trial.schedule != "constant" or trial.warmup > 0
         while self._status is None and (step := self.steps) < trial.steps:
-            start, due = perf_counter(), step % STEPS_A_LOOK == 0
+            due = step % STEPS_A_LOOK == 0
             loss = self._batch_loss(fetch(next(indices)))
             if loss is None or ((on_cpu or due) and not math.isfinite(loss.item())):
                 self._diverge()
@@ -124,11 +110,8 @@ class Training:
                 for group in optimizer.param_groups:
                     group["lr"] = trial.lr * trial.rate_factor(step)
             if before_step:
-                paused = perf_counter()
                 before_step(step, loss.detach())
-                start += perf_counter() - paused
             optimizer.step()
-            self._durations.append(perf_counter() - start)
             self.steps += 1
             if trial.eval_every and self.steps % trial.eval_every == 0:
                 self._evaluate()
