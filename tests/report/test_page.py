@@ -11,7 +11,7 @@ import pytest
 from nearone.cli import report as command
 from nearone.record import RecordWriter, load_run
 from nearone.report import write_html
-from nearone.report.thinning import extremes, means
+from nearone.report.downsampling import extremes, means
 
 
 def figures(page):

@@ -11,7 +11,7 @@ from nearone.cli.options import (
     workload_and_runner,
     writing_out,
 )
-from nearone.report.advice import advice_summary, write_advice
+from nearone.report.advice import summary, write_html
 from nearone.report.text import printable
 from nearone.trials import OPTIMIZERS, Schedule
 from nearone.tuning.rate import advise
@@ -60,10 +60,10 @@ def run(args: argparse.Namespace) -> int:
             seed=args.seed,
             runner=runner,
         )
-    print(advice_summary(advice))
+    print(summary(advice))
     if args.carry_to is not None:
         print(f"\n{advice.for_batch_size(args.carry_to)}")
     with writing_out(args.out):
-        write_advice(advice, workload.name, args.out)
+        write_html(advice, workload.name, args.out)
     print(f"\nProbes: {printable(str(args.out))}")
     return 0

@@ -1,6 +1,9 @@
-"""Reports on recorded runs: a summary for the terminal, and an offline page (docs/report.md)."""
+"""Summaries for the terminal, and offline pages.
 
-from nearone.report.page import write_html
-from nearone.report.terminal import summary
+`run`, `advice` and `study` each have a `summary` and a `write_html`. Those of `run`, on recorded
+runs, are also here (docs/report.md).
+"""
+
+from nearone.report.run import summary, write_html
 
 __all__ = ["summary", "write_html"]

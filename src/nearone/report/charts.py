@@ -1,4 +1,4 @@
-"""The three kinds of chart, each as a Plotly figure in plain data. They know nothing of runs."""
+"""Line charts and heatmaps as Plotly figures in plain data, and the style of all charts."""
 
 import html
 import math
@@ -8,9 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from nearone.report.bounds import RecordedBound
-from nearone.report.text import number, printable
-from nearone.report.thinning import Array, extremes, means, stretch_starts
+from nearone.report.downsampling import Array, extremes, means, stretch_starts
+from nearone.report.text import printable
 
 Figure = dict[str, Any]
 Label = Literal["exact", "estimate", "bound"]
@@ -178,57 +177,10 @@ class Heatmap(Chart):
                 "autorange": "reversed",
                 "showgrid": False,
                 "tickvals": names[::every],
-                "ticktext": [chart_text(_shortened(name)) for name in self.names[::every]],
+                "ticktext": [chart_text(shortened(name)) for name in self.names[::every]],
             },
         )
         return {"data": [trace], "layout": layout | {"plot_bgcolor": "#d9dde2"}}
-
-
-@dataclass
-class BoundChart(Chart):
-    """Each bound on a row, joined to its measured value."""
-
-    bounds: list[RecordedBound]
-    colour: str
-
-    def figure(self, points: int) -> Figure:
-        rows = list(range(len(self.bounds)))
-        links = {
-            "x": rounded([abs(x) for b in self.bounds for x in (b.measured, b.value, math.nan)]),
-            "y": [row for row in rows for _ in range(3)],
-            "mode": "lines",
-            "line": {"color": "#c5ccd4", "width": 2},
-            "hoverinfo": "skip",
-            "showlegend": False,
-        }
-        measured = _dots("measured", [b.measured for b in self.bounds], "diamond", INK)
-        bounds = _dots("bound", [b.value for b in self.bounds], "circle", self.colour)
-        ticks = [
-            f"<b>{chart_text(bound.name)}</b>"
-            + ("" if bound.ratio is None else f" {number(bound.ratio)}×")
-            + (f"<br>{chart_text(_shortened(bound.dominant))}" if bound.dominant else "")
-            for bound in self.bounds
-        ]
-        layout = layout_for(
-            110 + 42 * len(rows),
-            x=axis_scale(is_log=True),
-            y={"tickvals": rows, "ticktext": ticks, "range": [len(rows) - 0.5, -0.5]}
-            | {"showgrid": False, "zeroline": False},
-        )
-        return {"data": [links, measured, bounds], "layout": layout}
-
-
-def _dots(name: str, values: list[float], symbol: str, colour: str) -> Figure:
-    symbols = [f"{symbol}-open" if value < 0 else symbol for value in values]
-    return {
-        "name": name,
-        "x": rounded(np.abs(values)),
-        "y": list(range(len(values))),
-        "text": [number(value) for value in values],
-        "hoverinfo": "text+name",
-        "mode": "markers",
-        "marker": {"color": colour, "size": 10, "symbol": symbols},
-    }
 
 
 def layout_for(height: int, x: Figure, y: Figure) -> Figure:
@@ -255,7 +207,7 @@ def chart_text(text: str) -> str:
     return html.escape(printable(text), quote=False)
 
 
-def _shortened(name: str) -> str:
+def shortened(name: str) -> str:
     return name if len(name) <= _TICK_CHARACTERS else "…" + name[1 - _TICK_CHARACTERS :]
 
 

@@ -1,17 +1,15 @@
-"""A report as one HTML file that needs no network."""
+"""What every page is made of, and writing it as one HTML file that needs no network."""
 
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from nearone.record import Run, belongs_to_record
-from nearone.report.charts import colour
-from nearone.report.findings import Finding, describe, findings
-from nearone.report.run_sections import run_sections
-from nearone.report.sections import Section
-from nearone.report.text import labelled, printable
+from nearone.record import belongs_to_record
+from nearone.report.charts import Chart, Label
+from nearone.report.text import printable
 
 # Plotly's own code takes 5 MB of the page, and a point about 25 bytes.
 _POINTS_A_PAGE = 120_000
@@ -19,23 +17,39 @@ _MOST_POINTS_A_LINE, _FEWEST_POINTS_A_LINE = 2000, 16
 _SIGNATURE, _HEAD_BYTES = b"nearone</title>", 2**20
 
 
-class Card(NamedTuple):
-    """The few sentences at the top of a page."""
+@dataclass(frozen=True)
+class Note:
+    """A sentence for the reader. An alarming one is highlighted."""
+
+    text: str
+    alarming: bool = False
+
+
+@dataclass(frozen=True)
+class Overview:
+    """The box at the top of a page. A page on several runs has one for each."""
 
     label: str
     colour: str
     description: str
-    findings: Sequence[Finding]
+    notes: Sequence[Note]
 
 
-def write_html(runs: Run | Sequence[Run], path: str | os.PathLike[str]) -> None:
-    """Write the report on one run, or on several overlaid, to the file `path`."""
-    named = labelled(runs)
-    cards = [
-        Card(label, colour(index), describe(run), list(findings(run)))
-        for index, (label, run) in enumerate(named.items())
-    ]
-    write_page("Training report", cards, run_sections(named), path)
+@dataclass
+class Table:
+    title: str
+    label: Label
+    header: list[str]
+    rows: list[list[str]]
+    folded: bool = False
+
+
+@dataclass
+class Section:
+    title: str
+    introduction: str
+    charts: list[Chart]
+    tables: list[Table] = field(default_factory=list)
 
 
 def check_destination(path: str | os.PathLike[str]) -> None:
@@ -53,12 +67,20 @@ def check_destination(path: str | os.PathLike[str]) -> None:
 
 
 def write_page(
-    heading: str, cards: Sequence[Card], shown: Sequence[Section], path: str | os.PathLike[str]
+    heading: str,
+    overviews: Sequence[Overview],
+    sections: Sequence[Section],
+    path: str | os.PathLike[str],
 ) -> None:
+    """Charts, tables and sections with nothing to show are left out."""
     import jinja2
     from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
 
     check_destination(path)
+    for section in sections:
+        section.charts = [chart for chart in section.charts if chart.weight]
+        section.tables = [table for table in section.tables if table.rows]
+    shown = [section for section in sections if section.charts or section.tables]
     charts = [chart for section in shown for chart in section.charts]
     share = _POINTS_A_PAGE // max(sum(chart.weight for chart in charts), 1)
     points = min(max(share, _FEWEST_POINTS_A_LINE), _MOST_POINTS_A_LINE)
@@ -70,7 +92,7 @@ def write_page(
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     page = environment.get_template("page.html").render(
-        heading=heading, cards=cards, sections=shown, points=points, plotly=get_plotlyjs()
+        heading=heading, overviews=overviews, sections=shown, points=points, plotly=get_plotlyjs()
     )
     with suppress(FileExistsError):  # if that is a file, the write's error says so more clearly
         Path(path).parent.mkdir(parents=True)

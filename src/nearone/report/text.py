@@ -1,10 +1,9 @@
 """Names and numbers as a report shows them."""
 
+import textwrap
 from collections.abc import Sequence
-from pathlib import Path
 
-from nearone.record import Run
-
+WIDTH = 100
 _NAMES_LISTED = 3
 
 
@@ -13,6 +12,18 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def bullet(text: str, alarming: bool, indent: str = "") -> str:
+    """An item of a list in the terminal. One that needs attention starts with `!`."""
+    return textwrap.fill(
+        printable(text),
+        WIDTH,
+        initial_indent=indent + ("! " if alarming else "- "),
+        subsequent_indent=indent + "  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
 
 
 def number(value: float | None) -> str:
@@ -32,21 +43,3 @@ def step_range(first: int, last: int) -> str:
 def listed(names: Sequence[str]) -> str:
     more = len(names) - _NAMES_LISTED
     return ", ".join(names[:_NAMES_LISTED]) + (f" and {more:,} more" if more > 0 else "")
-
-
-def labelled(runs: Run | Sequence[Run]) -> dict[str, Run]:
-    """Each run under its folder's name, with as many parents as tell it from the others."""
-    runs = [runs] if isinstance(runs, Run) else runs
-    if not runs:
-        raise ValueError("A report needs at least one run.")
-    labels: dict[str, Run] = {}
-    for position, run in enumerate(runs, start=1):
-        others = [other.path.parts for other in runs if other.path != run.path]
-        depth = 1
-        while any(parts[-depth:] == run.path.parts[-depth:] for parts in others):
-            depth += 1
-        label = Path(*run.path.parts[-depth:]).as_posix()
-        while label in labels:
-            label += f" ({position})"
-        labels[label] = run
-    return labels

@@ -1,4 +1,4 @@
-"""Finding a workload by the name that a command is given."""
+"""Note a workload by the name that a command is given."""
 
 import inspect
 import runpy

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from nearone.report.charts import Chart, Line, colour
-from nearone.report.sections import Section, Table
-from nearone.report.study_charts import IntervalChart, PowerLawChart
-from nearone.report.study_text import bound_verdict, effect, estimate, size
+from nearone.report.page import Section, Table
+from nearone.report.study.charts import IntervalChart, PowerLawChart
+from nearone.report.study.text import bound_verdict, effect, estimate, size
 from nearone.report.text import number
 from nearone.study import Study
 from nearone.study.claims import LOSSES, MEASURES, TRAINING_LOSSES
@@ -22,10 +22,7 @@ _CONSTANTS |= {"variance": "σ²", "d": "d"}
 
 def study_sections(study: Study) -> list[Section]:
     """The first table of each holds its verdicts."""
-    found = [build(study) for build in (_claims, _theorems, _rates, _optimizers)]
-    for section in found:
-        section.charts = [chart for chart in section.charts if chart.weight]
-    return found
+    return [build(study) for build in (_claims, _theorems, _rates, _optimizers)]
 
 
 def _effect_charts(
@@ -246,5 +243,5 @@ def _optimizers(study: Study) -> Section:
         f"schedules. Each gets {RATES_TRIED} rates, keeps its default betas, and is judged on "
         "seeds that the search did not see. The baseline is Adam with a linear decay to zero.",
         list(_effect_charts("Loss against the baseline", effects, names, "method {} baseline")),
-        [table for table in tables if table.rows],
+        tables,
     )

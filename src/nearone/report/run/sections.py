@@ -6,12 +6,12 @@ from collections.abc import Callable
 import numpy as np
 
 from nearone.record import Run
-from nearone.report.bound_section import bound_section
 from nearone.report.charts import Heatmap
-from nearone.report.layers import NORMS, layer_history
-from nearone.report.measure_section import measure_section
-from nearone.report.overlay import Runs, Series, column, overlay, titled
-from nearone.report.sections import Section, Table
+from nearone.report.page import Section, Table
+from nearone.report.run.bound_section import bound_section
+from nearone.report.run.layers import NORMS, layer_history
+from nearone.report.run.measure_section import measure_section
+from nearone.report.run.overlay import Runs, Series, column, overlay, titled
 from nearone.report.text import listed, number
 
 _MOST_SCHEDULES = 8
@@ -27,13 +27,8 @@ _NORMS = {
 
 
 def run_sections(runs: Runs) -> list[Section]:
-    """The sections that have something to show."""
     builders = _logged, _schedules, measure_section, _norms, _layers, bound_section
-    found = [build(runs) for build in builders]
-    for section in found:
-        section.charts = [chart for chart in section.charts if chart.weight]
-        section.tables = [table for table in section.tables if table.rows]
-    return [section for section in found if section.charts or section.tables]
+    return [build(runs) for build in builders]
 
 
 def _logged(runs: Runs) -> Section:

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from nearone.report.findings import Finding
+from nearone.report.page import Note
 from nearone.report.text import counted, number
 from nearone.study import Study
 from nearone.study.claims import MEASURES
@@ -61,40 +61,40 @@ def describe(study: Study) -> str:
     )
 
 
-def findings(study: Study) -> list[Finding]:
+def notes(study: Study) -> list[Note]:
     """What a reader needs to know beside the verdicts."""
     return [*_of_claims(study), *_of_theorems(study), *_of_optimizers(study), *_of_method(study)]
 
 
-def _of_claims(study: Study) -> Iterator[Finding]:
+def _of_claims(study: Study) -> Iterator[Note]:
     def tally(standings: list[str]) -> str:
         return ", ".join(f"{count} {name}" for name, count in Counter(standings).most_common())
 
     changes = study.changes
-    yield Finding(
+    yield Note(
         f"Of {len(changes)} tests of the paper's claims, the measures find "
         f"{tally([c.on_measures for c in changes])}; the loss finds "
         f"{tally([c.on_loss for c in changes])}."
     )
     if names := [c.name for c in changes if any(c.effects[m].after.high < 0 for m in MEASURES)]:
-        yield Finding(
+        yield Note(
             "A measure is negative, which the paper counts as small but which does not show "
             f"closeness to θ*, after: {'; '.join(names)}."
         )
 
 
-def _of_theorems(study: Study) -> Iterator[Finding]:
+def _of_theorems(study: Study) -> Iterator[Note]:
     checks = study.theorems
     if names := [c.name for c in checks if c.constants and c.constants.v_min == 0]:
-        yield Finding(
+        yield Note(
             f"The bound is infinite for {_theorems(names)}: v* = 0, because some weight has a "
             "gradient of exactly zero at the start of a run, as behind an inactive ReLU."
         )
     if names := [c.name for c in checks if not c.curves]:
-        yield Finding(f"A run diverged under {_theorems(names)}, even at the best rate.", True)
+        yield Note(f"A run diverged under {_theorems(names)}, even at the best rate.", True)
     verdicts = {c.name: {curve.verdict for curve in c.curves.values()} for c in checks}
     if names := [name for name, found in verdicts.items() if "violated" in found]:
-        yield Finding(
+        yield Note(
             f"The measure exceeds the plug-in value of {_theorems(names)}. That need not refute "
             "the paper, whose constants must also cover runs that were not seen.",
             True,
@@ -102,7 +102,7 @@ def _of_theorems(study: Study) -> Iterator[Finding]:
     curves = [curve for check in checks for curve in check.curves.values()]
     if finite := [curve for curve in curves if curve.verdict != "infinite"]:
         sharper = sum(curve.bounds[-1].total < curve.cauchy_schwarz for curve in finite)
-        yield Finding(
+        yield Note(
             f"At the last step, {sharper} of {counted(len(finite), 'finite bound')} "
             f"{'lies' if sharper == 1 else 'lie'} below what Cauchy-Schwarz gives from the same "
             "plug-in constants."
@@ -113,38 +113,38 @@ def _theorems(names: list[str]) -> str:
     return f"Theorem{'s' if len(names) > 1 else ''} {', '.join(names)}"
 
 
-def _of_optimizers(study: Study) -> Iterator[Finding]:
+def _of_optimizers(study: Study) -> Iterator[Note]:
     verdicts = [e.training.verdict for e in study.optimizers if e.name != BASELINE]
-    yield Finding(
+    yield Note(
         f"Against tuned linear decay, the training loss is lower for {verdicts.count('better')} of "
         f"{len(verdicts)} methods, higher for {verdicts.count('worse')} and unclear for "
         f"{verdicts.count('unclear')}."
     )
 
 
-def _of_method(study: Study) -> Iterator[Finding]:
+def _of_method(study: Study) -> Iterator[Note]:
     names = [change.name for change in study.changes if change.rate_at_edge]
     names += [entrant.name for entrant in study.optimizers if entrant.tuned.at_edge]
     if names:
-        yield Finding(
+        yield Note(
             "The best rate is at the edge of those tried, so a better one may exist, for: "
             f"{'; '.join(names)}.",
             True,
         )
     reference = study.reference
-    yield Finding(
+    yield Note(
         f"The measures are taken against one θ*, where the training loss is "
         f"{number(reference.loss)} and ‖∇f‖ is {number(reference.gradient_norm)}. At the start "
         f"they are {number(reference.start_loss)} and {number(reference.start_gradient_norm)}."
     )
     if reference.gradient_norm > _SETTLED * reference.start_gradient_norm:
-        yield Finding(
+        yield Note(
             "θ* is far from a stationary point, so the measures say little about convergence. The "
             "losses do not depend on it. More --steps or a larger --batch-size may settle it.",
             True,
         )
     if study.design.samples < study.dataset_size:
-        yield Finding(
+        yield Note(
             f"∇f and the training loss cover a fixed {study.design.samples:,} of "
             f"{study.dataset_size:,} samples. The intervals leave out the error of that subset; "
             "--samples raises it."

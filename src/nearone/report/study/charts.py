@@ -14,7 +14,7 @@ from nearone.report.charts import (
     layout_for,
     rounded,
 )
-from nearone.report.study_text import estimate
+from nearone.report.study.text import estimate
 from nearone.study.intervals import Interval
 
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up")

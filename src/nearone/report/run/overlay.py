@@ -7,8 +7,8 @@ import numpy as np
 
 from nearone.record import Run
 from nearone.report.charts import Label, Line, LineChart, colour
-from nearone.report.findings import first_non_finite
-from nearone.report.thinning import Array
+from nearone.report.downsampling import Array
+from nearone.report.run.notes import first_non_finite
 
 Runs = dict[str, Run]
 """By label."""

@@ -4,10 +4,10 @@ import numpy as np
 
 from nearone.monitor.plateau import PHASES, STANDARD_ERRORS
 from nearone.record import Run
-from nearone.report.bounds import MEASURES, full_windows
 from nearone.report.charts import Chart
-from nearone.report.overlay import Runs, Series, by_window, column, overlay
-from nearone.report.sections import Section
+from nearone.report.page import Section
+from nearone.report.run.bounds import MEASURES, full_windows
+from nearone.report.run.overlay import Runs, Series, by_window, column, overlay
 
 
 def measure_section(runs: Runs) -> Section:

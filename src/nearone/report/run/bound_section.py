@@ -7,12 +7,19 @@ from collections.abc import Iterator
 import numpy as np
 
 from nearone.record import Run
-from nearone.report.bounds import MEASURES, RecordedBound, bounds_of, full_windows, latest_bounds
-from nearone.report.charts import INK, BoundChart, Chart, Line, LineChart, colour
-from nearone.report.overlay import Runs, titled
-from nearone.report.sections import Section, Table
+from nearone.report.charts import INK, Chart, Line, LineChart, colour
+from nearone.report.downsampling import Array
+from nearone.report.page import Section, Table
+from nearone.report.run.bound_chart import BoundChart
+from nearone.report.run.bounds import (
+    MEASURES,
+    RecordedBound,
+    bounds_of,
+    full_windows,
+    latest_bounds,
+)
+from nearone.report.run.overlay import Runs, titled
 from nearone.report.text import number, step_range
-from nearone.report.thinning import Array
 
 
 def bound_section(runs: Runs) -> Section:

@@ -1,0 +1,28 @@
+"""The chart of a sweep over learning rates."""
+
+from dataclasses import dataclass
+
+from nearone.report.charts import INK, Figure, LineChart
+
+
+@dataclass
+class RateChart(LineChart):
+    """Loss against rate. `alarms` are the rates that diverged."""
+
+    advised: float | None = None
+
+    def figure(self, points: int) -> Figure:
+        figure = super().figure(points)
+        layout = figure["layout"]
+        rates = sorted({rate for line in self.lines for rate in line.steps.tolist()})
+        layout["xaxis"] |= {"type": "log", "tickvals": rates, "tickformat": ".2~g"}
+        layout["xaxis"]["title"]["text"] = "learning rate"
+        for trace in figure["data"]:
+            trace["hovertemplate"] = "rate %{x:.2~g}: loss %{y:.5~g}"
+        if self.advised:
+            layout["shapes"].append(
+                {"type": "line", "x0": self.advised, "x1": self.advised, "yref": "paper"}
+                | {"y0": 0, "y1": 1, "line": {"color": INK, "width": 1, "dash": "dash"}}
+                | {"label": {"text": "advised", "textposition": "end", "xanchor": "right"}}
+            )
+        return figure
