@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from nearone.optim.relatives import GenericAdam as GenericAdam
     from nearone.optim.relatives import Padam as Padam
     from nearone.optim.relatives import Yogi as Yogi
-    from nearone.tuning.batch_size import critical_batch_size as critical_batch_size
+    from nearone.tuning.batch_size.critical import critical_batch_size as critical_batch_size
     from nearone.tuning.noise import gradient_noise as gradient_noise
     from nearone.tuning.rate import advise as advise
     from nearone.workloads import Workload as Workload
@@ -34,7 +34,7 @@ _HOMES = {
     "Monitor": "monitor.monitor",
     "Workload": "workloads",
     "advise": "tuning.rate",
-    "critical_batch_size": "tuning.batch_size",
+    "critical_batch_size": "tuning.batch_size.critical",
     "gradient_noise": "tuning.noise",
 }
 _PACKAGES = ("integrations", "report", "study", "trials", "workloads")

@@ -12,9 +12,9 @@ from torch.utils.data import TensorDataset
 
 import nearone
 from nearone.trials import Result, Runner, Trial
-from nearone.tuning import batch_size_clock
-from nearone.tuning.batch_size_fit import fit_knee
-from nearone.tuning.batch_size_race import Racer, steps_to_target
+from nearone.tuning.batch_size import timing
+from nearone.tuning.batch_size.fit import fit_knee
+from nearone.tuning.batch_size.race import Racer, steps_to_target
 
 DIMENSION = 128
 CURVATURE = np.logspace(-1.5, 0, DIMENSION)
@@ -158,7 +158,7 @@ def test_the_fastest_batch_follows_the_clock(overhead, each, monkeypatch):
         clock[0] += overhead + each * len(batch[0])
         return plain.loss(model, batch)
 
-    monkeypatch.setattr(batch_size_clock, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(timing, "perf_counter", lambda: clock[0])
     result = search(replace(plain, loss=ticking))
     best = math.sqrt(result.value * overhead / each) if each else result.curve[-1].batch_size
     assert abs(math.log2(result.fastest / best)) <= 0.5

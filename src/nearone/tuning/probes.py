@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from nearone.trials import Result, Runner, Trial
-from nearone.tuning.diagnosis import fault_behind
 from nearone.tuning.lr_search import best_rate, neighbours, next_rates
+from nearone.tuning.non_finite import fault_behind
 from nearone.workloads import Workload
 
 

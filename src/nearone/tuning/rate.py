@@ -17,8 +17,8 @@ from torch.utils.data import Subset
 
 from nearone.trials import Result, Runner, Schedule, Trial, searching
 from nearone.tuning.advice import Advice, Confidence, default_of
-from nearone.tuning.diagnosis import require_a_finite_start
 from nearone.tuning.lr_search import neighbours
+from nearone.tuning.non_finite import require_a_finite_start
 from nearone.tuning.probes import Prober, Sweep, rounded
 from nearone.workloads.workload import Workload, check_count, check_workload
 

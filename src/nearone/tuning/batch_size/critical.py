@@ -7,12 +7,12 @@ from typing import Any
 
 from nearone.trials import Result, Runner, Trial, searching
 from nearone.tuning.advice import default_of
-from nearone.tuning.batch_size_clock import time_steps
-from nearone.tuning.batch_size_fit import Knee
-from nearone.tuning.batch_size_race import Racer, lowest_loss, steps_to_target
-from nearone.tuning.batch_size_result import BatchPoint, CriticalBatchSize, Status
-from nearone.tuning.batch_size_search import FIRST_STEPS, Search
-from nearone.tuning.diagnosis import require_a_finite_start
+from nearone.tuning.batch_size.fit import Knee
+from nearone.tuning.batch_size.race import Racer, lowest_loss, steps_to_target
+from nearone.tuning.batch_size.result import BatchPoint, CriticalBatchSize, Status
+from nearone.tuning.batch_size.search import FIRST_STEPS, Search
+from nearone.tuning.batch_size.timing import time_steps
+from nearone.tuning.non_finite import require_a_finite_start
 from nearone.workloads.workload import Workload, check_count, check_workload
 
 

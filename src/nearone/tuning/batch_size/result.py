@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from nearone.tuning.batch_size_fit import CONFIDENCE, Knee
+from nearone.tuning.batch_size.fit import CONFIDENCE, Knee
 
 Status = Literal["found", "already met", "unreached", "beyond", "below", "unresolved"]
 

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field, replace
 
 from nearone.trials import Result, Runner, Trial
-from nearone.tuning.diagnosis import fault_behind
 from nearone.tuning.lr_search import next_rates
+from nearone.tuning.non_finite import fault_behind
 from nearone.workloads.workload import Workload
 
 _EVALUATIONS = 16  # in a run of the expected length

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from statistics import geometric_mean
 
 from nearone.trials import Result, Trial
-from nearone.tuning.batch_size_fit import Knee, fit_knee
-from nearone.tuning.batch_size_race import Racer, evaluation_interval, lowest_loss, steps_to_target
+from nearone.tuning.batch_size.fit import Knee, fit_knee
+from nearone.tuning.batch_size.race import Racer, evaluation_interval, lowest_loss, steps_to_target
 
 FIRST_STEPS = 32
 _FIRST_BATCH = 4

@@ -1,0 +1,1 @@
+"""Measuring the critical batch size (docs/batch-size.md)."""
