@@ -32,8 +32,8 @@ class Job:
 def transformer(seed):
     """The demo's."""
     torch.manual_seed(seed)
-    data = text.Characters(text.python_documentation(), demo.CONTEXT)
-    model = text.CharTransformer(len(data.alphabet), demo.CONTEXT)
+    data = text.Characters(text.python_documentation(), text.CONTEXT)
+    model = text.CharTransformer(len(data.alphabet), text.CONTEXT)
     return Job(model, data, text.next_character_loss, demo.BATCH_SIZE)
 
 

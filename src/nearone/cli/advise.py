@@ -1,7 +1,6 @@
 """`nearone advise`: the learning rate for a workload, with its probes drawn and lines to paste."""
 
 import argparse
-from pathlib import Path
 from typing import get_args
 
 from nearone.cli.options import (
@@ -19,7 +18,7 @@ from nearone.workloads.workload import check_count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_trial_arguments(parser)
+    add_trial_arguments(parser, "advice.html")
     add = parser.add_argument_group("the run to advise on").add_argument
     add("--steps", type=int, default=1000, metavar="N", help="default: %(default)s")
     add("--batch-size", type=int, default=32, metavar="N", help="default: %(default)s")
@@ -32,13 +31,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--start", type=float, metavar="LR", help="first rate to try (default: the optimizer's)")
     add("--seed", type=int, default=0, metavar="N", help="default: %(default)s")
     add("--carry-to", type=int, metavar="N", help="also give settings for this batch size")
-    add(
-        "--out",
-        type=Path,
-        default=Path("runs", "advice.html"),
-        metavar="FILE",
-        help="the page with the probes (default: %(default)s)",
-    )
 
 
 def run(args: argparse.Namespace) -> int:

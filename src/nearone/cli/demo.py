@@ -16,13 +16,14 @@ from nearone.record import holds_run
 from nearone.report.page import check_destination
 from nearone.workloads.synthetic import NoisyQuadratic
 from nearone.workloads.text import (
+    CONTEXT,
     Characters,
     CharTransformer,
     next_character_loss,
     python_documentation,
 )
 
-CONTEXT, BATCH_SIZE, LR = 32, 16, 3e-3
+BATCH_SIZE, LR = 16, 3e-3
 TIMED_STEPS = 100
 THEOREM_RATES = {"theorem-3.3": 0.01, "theorem-3.6": 0.3}
 PAGES = {"theorems.html": list(THEOREM_RATES), "report.html": ["transformer"]}

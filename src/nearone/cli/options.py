@@ -16,8 +16,10 @@ from nearone.trials import Runner
 from nearone.workloads import BUILT_IN, Workload, load_workload
 
 
-def add_trial_arguments(parser: argparse.ArgumentParser, default: str | None = None) -> None:
-    """With a `default` workload, its name may be left out."""
+def add_trial_arguments(
+    parser: argparse.ArgumentParser, page: str, default: str | None = None
+) -> None:
+    """`page` is the report's file name. With a `default` workload, its name may be left out."""
     parser.add_argument(
         "workload",
         metavar="WORKLOAD",
@@ -25,6 +27,13 @@ def add_trial_arguments(parser: argparse.ArgumentParser, default: str | None = N
         default=default,
         help=f"your own as file.py:name, or one of {', '.join(BUILT_IN)}"
         + (f" (default: {default})" if default else ""),
+    )
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("runs", page),
+        metavar="FILE",
+        help="where to write the page (default: %(default)s)",
     )
     add = parser.add_argument_group("data and machines").add_argument
     add("--data", type=Path, metavar="PATH", help="Fashion-MNIST's folder, or a UTF-8 text file")
@@ -75,22 +84,18 @@ def locating_errors(workload: str) -> Iterator[None]:
 
 def workload_and_runner(args: argparse.Namespace) -> tuple[Workload, Runner]:
     try:
-        return _workload_and_runner(args)
+        workload = load_workload(args.workload, args.data)
+        if args.device:
+            workload = replace(workload, device=args.device)
+        jobs = args.jobs
+        if jobs is None:
+            jobs = -1 if torch.device(workload.device).type == "cpu" and args.threads == 1 else 1
+        return workload, Runner(
+            jobs,
+            scheduler=args.scheduler,
+            cache=args.cache,
+            threads=args.threads,
+            progress=not args.quiet,
+        )
     except ImportError as error:  # a missing extra is the user's to fix, and needs no traceback
         raise ValueError(str(error)) from error
-
-
-def _workload_and_runner(args: argparse.Namespace) -> tuple[Workload, Runner]:
-    workload = load_workload(args.workload, args.data)
-    if args.device:
-        workload = replace(workload, device=args.device)
-    jobs = args.jobs
-    if jobs is None:
-        jobs = -1 if torch.device(workload.device).type == "cpu" and args.threads == 1 else 1
-    return workload, Runner(
-        jobs,
-        scheduler=args.scheduler,
-        cache=args.cache,
-        threads=args.threads,
-        progress=not args.quiet,
-    )

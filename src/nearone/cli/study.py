@@ -1,7 +1,6 @@
 """`nearone study`: put the paper's claims to the test on a workload."""
 
 import argparse
-from pathlib import Path
 
 from nearone.cli.options import (
     add_trial_arguments,
@@ -26,14 +25,7 @@ _SIZES = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_trial_arguments(parser, default="digits-mlp")
-    parser.add_argument(
-        "--out",
-        type=Path,
-        default=Path("runs", "study.html"),
-        metavar="FILE",
-        help="where to write the page (default: %(default)s)",
-    )
+    add_trial_arguments(parser, "study.html", default="digits-mlp")
     group = parser.add_argument_group("the size of the study")
     for name, meaning in _SIZES.items():
         group.add_argument(

@@ -61,7 +61,7 @@ class LineChart(Chart):
     noisy: bool = False  # draws each long line faintly, under its local means
     levels: Sequence[str] = ()  # names for the values 0, 1, ...
     span: tuple[int, int] | None = None
-    alarms: Sequence[int] = ()
+    alarms: Sequence[float] = ()  # each gets a red vertical line
     legend: bool = True
 
     def __post_init__(self) -> None:
@@ -93,11 +93,7 @@ class LineChart(Chart):
         elif values.min() == values.max():  # on an axis of its own, 0.999 would read as 1
             layout["yaxis"] |= {"tickvals": rounded(values[:1]), "ticktext": [f"{values[0]:.10g}"]}
         layout["showlegend"] = self.legend
-        layout["shapes"] = [
-            {"type": "line", "x0": step, "x1": step, "yref": "paper", "y0": 0, "y1": 1}
-            | {"line": {"color": ALARM, "width": 1, "dash": "dot"}}
-            for step in self.alarms
-        ]
+        layout["shapes"] = [vertical_line(step, ALARM, dash="dot") for step in self.alarms]
         return {"data": traces, "layout": layout}
 
     def _traces(self, line: Line, points: int) -> list[Figure]:
@@ -194,6 +190,11 @@ def layout_for(height: int, x: Figure, y: Figure) -> Figure:
         "xaxis": axis | {"zeroline": False} | x,
         "yaxis": axis | {"ticklabelstandoff": 4} | y,
     }
+
+
+def vertical_line(x: float, colour: str, **style: str) -> Figure:
+    line = {"color": colour, "width": 1, **style}
+    return {"type": "line", "x0": x, "x1": x, "yref": "paper", "y0": 0, "y1": 1, "line": line}
 
 
 def axis_scale(is_log: bool) -> Figure:

@@ -78,13 +78,18 @@ class Trial:
             raise ValueError("target_loss must be a number, with eval_every to say when to check.")
         if twice := {"lr", "betas"} & self.keywords.keys():
             raise ValueError(f"Give {' and '.join(sorted(twice))} directly, not among keywords.")
-        if self.betas and "betas" not in inspect.signature(OPTIMIZERS[self.optimizer]).parameters:
+        if self.betas and self.optimizer_default("betas") is None:
             raise ValueError(f"{self.optimizer} has no betas. Leave them out.")
 
     @property
     def arguments(self) -> dict[str, Any]:
         """All that the optimizer is given besides the parameters."""
         return {"lr": self.lr, **({"betas": self.betas} if self.betas else {}), **self.keywords}
+
+    def optimizer_default(self, argument: str) -> Any:
+        """The default of one of the optimizer's arguments. None if it has no such argument."""
+        parameter = inspect.signature(OPTIMIZERS[self.optimizer]).parameters.get(argument)
+        return None if parameter is None else parameter.default
 
     def build_optimizer(self, parameters: ParamsT) -> torch.optim.Optimizer:
         return OPTIMIZERS[self.optimizer](parameters, **self.arguments)

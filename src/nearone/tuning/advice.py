@@ -1,16 +1,15 @@
 """`Advice`: settings to train with, and how sure they are."""
 
-import inspect
 import math
 import textwrap
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch.optim.lr_scheduler import LambdaLR
 from torch.optim.optimizer import ParamsT
 
-from nearone.trials import OPTIMIZERS, Trial
+from nearone.trials import Trial
 from nearone.tuning.probes import Sweep, rounded
 from nearone.workloads.workload import check_count
 
@@ -50,7 +49,7 @@ class Advice:
     @property
     def betas(self) -> tuple[float, float] | None:
         """The optimizer's defaults, unless others were given. None if it has no betas."""
-        return self.trial.betas or default_of(self.trial.optimizer, "betas")
+        return self.trial.betas or self.trial.optimizer_default("betas")
 
     @property
     def steps(self) -> int:
@@ -131,8 +130,3 @@ class Advice:
     def __str__(self) -> str:
         sentences = (textwrap.fill(text, 100) for text in (self.headline, *self.remarks))
         return "\n".join([*sentences, "", self.code])
-
-
-def default_of(optimizer: str, argument: str) -> Any:
-    parameter = inspect.signature(OPTIMIZERS[optimizer]).parameters.get(argument)
-    return None if parameter is None else parameter.default

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from statistics import fmean
+from statistics import geometric_mean
 
 from nearone.trials import Result, Runner, Trial
 from nearone.tuning.lr_search import best_rate, neighbours, next_rates
@@ -62,7 +62,7 @@ class Sweep:
         return best * math.exp(share * (left + right) / 2 - left / 2)
 
     def mean_optimum(self) -> float:
-        return math.exp(fmean(math.log(self.optimum(seed)) for seed in self.seeds))
+        return geometric_mean(map(self.optimum, self.seeds))
 
 
 @dataclass

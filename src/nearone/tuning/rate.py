@@ -16,7 +16,7 @@ import numpy as np
 from torch.utils.data import Subset
 
 from nearone.trials import Result, Runner, Schedule, Trial, searching
-from nearone.tuning.advice import Advice, Confidence, default_of
+from nearone.tuning.advice import Advice, Confidence
 from nearone.tuning.lr_search import neighbours
 from nearone.tuning.non_finite import require_a_finite_start
 from nearone.tuning.probes import Prober, Sweep, rounded
@@ -66,7 +66,7 @@ def advise(
         warmup=warmup,
         seed=seed,
     )
-    start = default_of(optimizer, "lr") if start is None else start
+    start = run.optimizer_default("lr") if start is None else start
     if not 0 < start < math.inf:
         raise ValueError(f"start must be a rate above 0, got {start}.")
     require_a_finite_start(workload, run)

@@ -67,12 +67,6 @@ def _chart(sweep: Sweep, advice: Advice) -> RateChart:
     caption = f"The {advice.judged_on} loss at the end of each probe."
     if diverged:
         caption += " A red line is a probe that diverged."
-    probed_here = sweep.results[0].trial.batch_size == advice.batch_size
-    return RateChart(
-        _title(sweep),
-        "exact",
-        caption,
-        lines,
-        alarms=diverged,  # type: ignore[arg-type]
-        advised=advice.lr if probed_here else None,
-    )
+    # Advice that was carried to another batch size does not belong among these probes.
+    advised = advice.lr if sweep.results[0].trial.batch_size == advice.batch_size else None
+    return RateChart(_title(sweep), "exact", caption, lines, alarms=diverged, advised=advised)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from nearone.report.charts import INK, Figure, LineChart
+from nearone.report.charts import INK, Figure, LineChart, vertical_line
 
 
 @dataclass
@@ -20,9 +20,8 @@ class RateChart(LineChart):
         for trace in figure["data"]:
             trace["hovertemplate"] = "rate %{x:.2~g}: loss %{y:.5~g}"
         if self.advised:
+            label = {"text": "advised", "textposition": "end", "xanchor": "right"}
             layout["shapes"].append(
-                {"type": "line", "x0": self.advised, "x1": self.advised, "yref": "paper"}
-                | {"y0": 0, "y1": 1, "line": {"color": INK, "width": 1, "dash": "dash"}}
-                | {"label": {"text": "advised", "textposition": "end", "xanchor": "right"}}
+                vertical_line(self.advised, INK, dash="dash") | {"label": label}
             )
         return figure

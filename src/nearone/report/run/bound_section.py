@@ -18,7 +18,7 @@ from nearone.report.run.bounds import (
     full_windows,
     latest_bounds,
 )
-from nearone.report.run.overlay import Runs, titled
+from nearone.report.run.overlay import Runs, by_window, titled
 from nearone.report.text import number, step_range
 
 
@@ -72,14 +72,13 @@ def _bound_histories(run: Run, label: str, runs: Runs) -> Iterator[Chart]:
     for index, window in enumerate(windows):
         for bound in bounds_of(window):
             values[bound.measure, bound.name][index] = bound.value
-    steps = np.array([window["step"] for window in windows])
     names = list(dict.fromkeys(name for _, name in values))
     for measure in MEASURES:
+        steps, measured = by_window(windows, "run", f"{measure}_measure")
         lines = [
             Line(name, steps, values[measure, name], colour(index))
             for index, name in enumerate(names)
         ]
-        measured = np.array([window["run"][f"{measure}_measure"] for window in windows], float)
         lines.append(Line("measured", steps, measured, INK, "dot"))
         title = titled(f"The {measure} measure and its bounds over time", label, runs)
         caption = "The whole run's measure; values at or below zero are left out."

@@ -12,35 +12,26 @@ from nearone.report.run.overlay import Runs, Series, by_window, column, overlay
 
 def measure_section(runs: Runs) -> Section:
     def phase(run: Run) -> Series:
-        return {"": by_window(run.windows, lambda w: PHASES.index(w["phase"]))}
+        steps = np.array([window["step"] for window in run.windows])
+        return {"": (steps, np.array([PHASES.index(w["phase"]) for w in run.windows], float))}
 
     def gain(run: Run) -> Series:
-        return {"": by_window(run.windows, lambda w: w["cooldown_gain"])}
+        return {"": by_window(run.windows, "cooldown_gain")}
 
     def from_start(run: Run) -> Series:
+        _, errors = by_window(run.windows, "standard_error")
         return {
-            "gradient": by_window(
-                run.windows,
-                lambda w: w["gradient_measure"],
-                lambda w: STANDARD_ERRORS * w["standard_error"],
-            ),
-            "momentum": by_window(run.windows, lambda w: w["momentum_measure"]),
+            "gradient": (*by_window(run.windows, "gradient_measure"), STANDARD_ERRORS * errors),
+            "momentum": by_window(run.windows, "momentum_measure"),
         }
 
     def whole_run(run: Run) -> Series:
-        windows = full_windows(run)
-        steps, *values = by_window(
-            windows, lambda w: w["run"]["gradient_measure"], lambda w: w["run"]["momentum_measure"]
-        )
-        return {name: (steps, each) for name, each in zip(MEASURES, values, strict=True)}
+        return {name: by_window(full_windows(run), "run", f"{name}_measure") for name in MEASURES}
 
     def split(run: Run) -> Series:
         windows = [window for window in full_windows(run) if window["run"].get("split")]
-        steps = np.array([window["step"] for window in windows])
-        return {
-            term: (steps, np.array([window["run"]["split"][term] for window in windows], float))
-            for term in ("progress", "drift", "step", "lag")
-        }
+        terms = "progress", "drift", "step", "lag"
+        return {term: by_window(windows, "run", "split", term) for term in terms}
 
     charts: list[Chart] = [
         overlay(

@@ -1,6 +1,8 @@
 """One chart of several runs, and the series that go into it."""
 
 from collections.abc import Callable
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -56,10 +58,10 @@ def column(name: str, *, logged: bool = False) -> Callable[[Run], Series]:
     return pick
 
 
-def by_window(windows: list[dict[str, Any]], *values: Callable[[Any], Any]) -> tuple[Array, ...]:
-    """The windows' last steps, then each of `values` for each window, with NaN for None."""
-    steps = np.array([window["step"] for window in windows])
-    return steps, *(np.array([value(window) for window in windows], float) for value in values)
+def by_window(windows: list[dict[str, Any]], *keys: str) -> tuple[Array, Array]:
+    """Each window's last step, and its value under the nested `keys`, with NaN for None."""
+    values = [reduce(getitem, keys, window) for window in windows]
+    return np.array([window["step"] for window in windows]), np.array(values, float)
 
 
 def titled(title: str, label: str, runs: Runs) -> str:

@@ -13,6 +13,7 @@ from nearone.report.charts import (
     colour,
     layout_for,
     rounded,
+    vertical_line,
 )
 from nearone.report.study.text import estimate
 from nearone.study.intervals import Interval
@@ -54,10 +55,7 @@ class IntervalChart(Chart):
             for row in range(0, count, 2)
         ]
         if self.neutral is not None:
-            layout["shapes"].append(
-                {"type": "line", "x0": self.neutral, "x1": self.neutral}
-                | {"yref": "paper", "y0": 0, "y1": 1, "line": {"color": INK, "width": 1}}
-            )
+            layout["shapes"].append(vertical_line(self.neutral, INK))
         traces = [self._trace(index, name) for index, name in enumerate(self.series)]
         return {"data": traces, "layout": layout | {"showlegend": True}}
 

@@ -6,7 +6,6 @@ from numbers import Real
 from typing import Any
 
 from nearone.trials import Result, Runner, Trial, searching
-from nearone.tuning.advice import default_of
 from nearone.tuning.batch_size.fit import Knee
 from nearone.tuning.batch_size.race import Racer, lowest_loss, steps_to_target
 from nearone.tuning.batch_size.result import BatchPoint, CriticalBatchSize, Status
@@ -69,17 +68,12 @@ def critical_batch_size(
     with searching(runner) as runner:
         racer = Racer(workload, runner)
         search = Search(racer, template, min_batch_size, largest, repeats)
-        first = search.hunt(default_of(optimizer, "lr"), max_steps)
+        first = search.hunt()
         if steps_to_target(first):
             search.climb(first)
-    curve: tuple[BatchPoint, ...] = ()
-    fit, timed_samples = None, 0
-    if search.winners:
-        fit = search.fit()
-        status, reason = _place_of(fit, search)
-        curve, timed_samples = _timed_curve(search)
-    else:
-        status, reason = _why_no_curve(first, racer)
+    fit = search.fit()
+    status, reason = _place_of(fit, search) if search.winners else _why_no_curve(first, racer)
+    curve, timed_samples = _timed_curve(search)
     return CriticalBatchSize(
         status=status,
         reason=reason,

@@ -48,12 +48,12 @@ class CriticalBatchSize:
     """
 
     status: Status
-    reason: str = ""
+    reason: str
     target_loss: float
     judged_on: str
-    curve: tuple[BatchPoint, ...] = ()
-    missed: tuple[int, ...] = ()
-    fit: Knee | None = None
+    curve: tuple[BatchPoint, ...]
+    missed: tuple[int, ...]
+    fit: Knee | None
     samples_used: int
 
     @property

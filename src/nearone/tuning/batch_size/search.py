@@ -31,9 +31,13 @@ class Search:
     winners: dict[int, list[Result]] = field(default_factory=dict)
     missed: list[int] = field(default_factory=list)
 
-    def hunt(self, lr: float, max_steps: int) -> Result:
+    def hunt(self) -> Result:
         """Race with twice the steps and twice the batch each round, until some rate gets there."""
-        steps = FIRST_STEPS
+        lr, steps, max_steps = (
+            self.template.optimizer_default("lr"),
+            FIRST_STEPS,
+            self.template.steps,
+        )
         while True:
             size = self._allowed(max(steps // _STEPS_OVER_BATCH, _FIRST_BATCH))
             best = self._race(size, lr, steps / 2, steps, self.template.seed)

@@ -20,7 +20,7 @@ _FEWEST_STEPS, _MOST_STEPS = 4, 32
 
 def time_steps(workload: Workload, trials: list[Trial]) -> tuple[list[float], int]:
     """The seconds of a step of each trial, on the caller's threads, and the samples that took."""
-    largest = max(trial.batch_size for trial in trials)
+    largest = max((trial.batch_size for trial in trials), default=0)
     short = [
         replace(
             trial,
