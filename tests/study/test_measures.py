@@ -140,10 +140,11 @@ def test_verdict_on_a_bound(theorem, scale, v_min, verdict):
     assert (curve.exponent is None) == (curve.looseness is None) == (scale < 0)
 
 
-def test_a_loss_that_raises_once_the_weights_blow_up_is_a_diverged_run():
+@pytest.mark.parametrize("error", [ValueError, AssertionError, OverflowError])
+def test_a_loss_that_raises_once_the_weights_blow_up_is_a_diverged_run(error):
     def touchy(model, batch):
         if model.weights.abs().max() > 100:
-            raise ValueError("out of range")
+            raise error("out of range")
         return model(*batch)
 
     trial = replace(trial_of("3.5"), lr=1e3, steps=1)

@@ -14,7 +14,7 @@ from torch import Tensor
 from nearone.monitor.monitor import Monitor
 from nearone.theory import Measure
 from nearone.trials import Training
-from nearone.trials.training import Hook
+from nearone.trials.training import NAN_ERRORS, Hook
 from nearone.workloads.workload import trainable
 
 _LOSS_READINGS = 5
@@ -177,6 +177,6 @@ def _or_stop(training: Training, reading: Callable[[], Value]) -> Value | None:
         return reading()
     except torch.OutOfMemoryError:
         raise
-    except (RuntimeError, ValueError):
+    except NAN_ERRORS:
         training.stop()
         return None

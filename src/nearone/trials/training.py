@@ -17,8 +17,8 @@ Status = Literal["finished", "reached", "diverged", "stopped"]
 Hook = Callable[[int, Tensor], object]
 
 STEPS_A_LOOK = 16  # between reports of progress, and between waits for an accelerator's loss
-# How losses refuse a NaN: torch's checks, a user's `assert`, and NumPy's or Python's arithmetic.
-_REFUSALS = (RuntimeError, ValueError, AssertionError, ArithmeticError)
+# What a loss may raise at a NaN: from torch's checks, an `assert`, or NumPy's or Python's math.
+NAN_ERRORS = (RuntimeError, ValueError, AssertionError, ArithmeticError)
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class Training:
         """None if the weights are past giving one."""
         try:
             return self.workload.loss_of(self.model, batch)
-        except _REFUSALS as error:
+        except NAN_ERRORS as error:
             self._blame_weights(error, lambda model: self.workload.loss_of(model, batch))
             return None
 
@@ -138,7 +138,7 @@ class Training:
 
         try:
             loss = loss_of(self.model)
-        except _REFUSALS as error:
+        except NAN_ERRORS as error:
             self._blame_weights(error, loss_of)
             loss = math.inf
         if not math.isfinite(loss):
