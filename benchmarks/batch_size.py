@@ -11,7 +11,7 @@ from benchmarks.timing import table, target
 from nearone import critical_batch_size
 from nearone.trials import Runner, Trial
 from nearone.tuning.batch_size.fit import fit_knee
-from nearone.tuning.batch_size.race import evaluation_interval, rank, steps_to_target
+from nearone.tuning.batch_size.rate import evaluation_interval, rank, steps_to_target
 from nearone.workloads import load_workload
 
 # The target loss and the samples it is taken on. The method was designed on the first two alone.

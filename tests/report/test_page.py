@@ -27,7 +27,7 @@ def report(*arguments):
 
 
 @pytest.mark.parametrize("length", [1, 20, 21, 37, 1000])
-def test_thinning_keeps_a_spike_wherever_it_is(length):
+def test_downsampling_keeps_a_spike_wherever_it_is(length):
     for position in range(length):
         for spike in (-9.0, 9.0):
             values = np.sin(np.arange(length))

@@ -65,7 +65,7 @@ def check_results(study, workload):
 
     assert [check.curves["momentum"].verdict for check in study.theorems] == ["infinite"] * 6
     assert "v* = 0" in summary(study)
-    methods = {entrant.name: entrant for entrant in study.optimizers}
+    methods = {method.name: method for method in study.optimizers}
     assert len(methods) == 15
     assert methods["Adam"].training.after == changes["α → α/10"].effects["training loss"].before
     assert methods["SGD"].training.before == methods["Adam, linear decay"].training.after

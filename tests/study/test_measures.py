@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from nearone.study import Design, Lab
-from nearone.study.procedures import Outcome, observe, one_step_of_each, score
+from nearone.study.procedures import Outcome, observe, sample_strata, score
 from nearone.study.theorems import check_theorem, theorem_trial
 from nearone.trials import Runner
 from nearone.trials.sampling import batch_indices
@@ -83,14 +83,14 @@ def test_theorem_check_matches_brute_force():
 
 
 def test_few_full_gradients_estimate_the_mean_without_bias():
-    """Each step has the chance 1/length of standing for its stretch, and then the weight length."""
+    """Each step has the chance 1/length of standing for its stratum, and then the weight length."""
     (run,) = runs_of(trial_of("3.5"), seeds=1, full_gradients=4)
     thetas, full, *_ = by_hand(0)
     exact, lengths = (full * (thetas[:-1] - TARGET)).sum(1), np.diff(run.ends, prepend=-1)
-    drawn = exact[one_step_of_each(run.ends, seed=0)]
+    drawn = exact[sample_strata(run.ends, seed=0)]
     assert run.sums["gradient"] == pytest.approx(lengths * drawn, rel=1e-3)
 
-    counts = np.bincount([k for seed in range(4000) for k in one_step_of_each(run.ends, seed)])
+    counts = np.bincount([k for seed in range(4000) for k in sample_strata(run.ends, seed)])
     expected = 4000 / np.repeat(lengths, lengths)
     assert (abs(counts - expected) < 5 * np.sqrt(expected)).all()
 

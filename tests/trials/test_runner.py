@@ -16,8 +16,8 @@ from torch import nn
 from nearone import Workload
 from nearone.trials import Runner, Trial, searching
 from nearone.trials.cache import fingerprint
-from nearone.trials.digest import digest
-from nearone.trials.packing import pack
+from nearone.trials.hashing import content_hash
+from nearone.trials.pickling import dumps
 from nearone.workloads import load_workload
 
 SOURCE = """
@@ -104,8 +104,10 @@ def test_a_comment_is_no_change(load):
 def test_each_slice_of_a_mapped_file_and_each_split_is_other_data(tmp_path):
     np.arange(10).tofile(tmp_path / "tokens")
     tokens = np.memmap(tmp_path / "tokens", int, "r")
-    assert digest(tokens[:5]) == digest(tokens[:5]) != digest(tokens[5:])
-    assert len({digest(numbers) for numbers in ([1, 2], [2, 1], [1.0, 2], [True, 2], [])}) == 5
+    assert content_hash(tokens[:5]) == content_hash(tokens[:5]) != content_hash(tokens[5:])
+    assert (
+        len({content_hash(numbers) for numbers in ([1, 2], [2, 1], [1.0, 2], [True, 2], [])}) == 5
+    )
 
 
 def test_a_change_at_the_end_of_a_long_chain_of_calls():
@@ -115,7 +117,7 @@ def test_a_change_at_the_end_of_a_long_chain_of_calls():
             function = (lambda inner: lambda: inner())(function)
         return function
 
-    assert digest(chain(1)) == digest(chain(1)) != digest(chain(2))
+    assert content_hash(chain(1)) == content_hash(chain(1)) != content_hash(chain(2))
 
 
 class Files:
@@ -135,7 +137,7 @@ def test_files_behind_the_data_and_the_model_count(tmp_path):
         path.write_text("1")
     workload = Workload(
         lambda: nn.PReLU(init=float(weights.read_text())),
-        Files([usual, rare] + [usual] * 5000),  # no spread of samples includes the second
+        Files([usual, rare] + [usual] * 5000),  # the evenly spaced samples miss the second
         lambda model, x: model(x).mean(),
     )
     seen = {fingerprint(workload)}
@@ -285,19 +287,19 @@ def test_a_worker_that_dies_names_the_way_out(monkeypatch):
 
 
 def test_code_keeps_its_file_for_a_workers_traceback():
-    assert pickle.loads(pack(lambda: None, "workload")).__code__.co_filename == __file__
+    assert pickle.loads(dumps(lambda: None, "workload")).__code__.co_filename == __file__
 
 
 def test_rows_of_one_tensor_and_mapped_files_are_not_copied_to_workers(tmp_path):
     whole = torch.arange(4000.0).reshape(200, 20)
     rows = [*whole, whole.T[3, 5:], whole[2].view(torch.int32)]
-    packed = pack(rows, "workload")
+    packed = dumps(rows, "workload")
     assert len(packed) < 4 * whole.nbytes
     torch.testing.assert_close(pickle.loads(packed), rows, rtol=0, atol=0)
 
     np.save(tmp_path / "tokens.npy", whole.numpy())
     part = np.load(tmp_path / "tokens.npy", mmap_mode="r")[150:20:-1, 3:]
-    local, remote = (pack(part, "workload", same_files=same) for same in (True, False))
+    local, remote = (dumps(part, "workload", same_files=same) for same in (True, False))
     assert len(local) < 1000 < len(remote)
     np.testing.assert_array_equal(pickle.loads(local), part)
 

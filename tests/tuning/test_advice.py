@@ -228,7 +228,7 @@ def test_the_command_draws_the_probes_and_resumes(tmp_path, capsys):
     first = capsys.readouterr()
     assert main(command) == 0
     assert tuple(capsys.readouterr()) == (first.out, "")  # no progress, as nothing ran
-    assert "Scouting" in first.err
+    assert "Coarse sweep" in first.err
     assert "over 50 steps of 128 samples" in first.out
 
     page = (tmp_path / "runs" / "advice.html").read_text(encoding="utf-8")

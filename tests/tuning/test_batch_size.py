@@ -14,7 +14,7 @@ import nearone
 from nearone.trials import Result, Runner, Trial
 from nearone.tuning.batch_size import timing
 from nearone.tuning.batch_size.fit import fit_knee
-from nearone.tuning.batch_size.race import Racer, steps_to_target
+from nearone.tuning.batch_size.rate import RateTuner, steps_to_target
 
 DIMENSION = 128
 CURVATURE = np.logspace(-1.5, 0, DIMENSION)
@@ -34,8 +34,8 @@ def quadratic(samples=4096, noise=NOISE, scale=1.0):
     """Every sample adds fresh noise to the gradient, as augmentation would."""
 
     def loss(model, batch):
-        spread = noise / math.sqrt(len(batch[0])) if model.training else 0.0
-        slope = model.curvature * model.weights / 2 + spread * torch.randn(DIMENSION)
+        deviation = noise / math.sqrt(len(batch[0])) if model.training else 0.0
+        slope = model.curvature * model.weights / 2 + deviation * torch.randn(DIMENSION)
         return slope @ model.weights
 
     data = TensorDataset(torch.zeros(samples))
@@ -130,7 +130,7 @@ def test_counts_every_sample_that_it_trains_on():
     assert search(replace(plain, loss=counting), 3.0).samples_used == sum(counts)
 
 
-def test_races_far_from_the_target_evaluate_on_fewer_samples():
+def test_trials_far_from_the_target_evaluate_on_fewer_samples():
     plain, counts = quadratic(), []
 
     def counting(model, batch):
@@ -252,11 +252,11 @@ def test_the_target_is_for_the_validation_loss():
     assert (result.status, result.judged_on) == ("unreached", "validation")
 
 
-def test_a_race_climbs_down_from_a_rate_that_diverges():
-    racer = Racer(quadratic(noise=0.0), Runner(progress=False))
+def test_the_rate_comes_down_from_a_rate_that_diverges():
+    tuner = RateTuner(quadratic(noise=0.0), Runner(progress=False))
     settings = {"steps": 64, "batch_size": 2, "eval_every": 1, "target_loss": TARGET}
-    best = racer.race(Trial(lr=1.5 * 2**8, optimizer="SGD", **settings))
-    assert racer.results[0].diverged
+    best = tuner.tune(Trial(lr=1.5 * 2**8, optimizer="SGD", **settings))
+    assert tuner.results[0].diverged
     assert best.trial.lr == 1.5  # the last rate below 2 / curvature
 
 

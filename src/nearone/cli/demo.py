@@ -29,7 +29,7 @@ THEOREM_RATES = {"theorem-3.3": 0.01, "theorem-3.6": 0.3}
 PAGES = {"theorems.html": list(THEOREM_RATES), "report.html": ["transformer"]}
 
 
-class Trainee:
+class TimedTraining:
     """A model with its optimizer, and how its steps went."""
 
     def __init__(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
@@ -83,8 +83,8 @@ def train_transformer(path: Path, steps: int) -> str:
     data = Characters(python_documentation(), CONTEXT)
     model = CharTransformer(len(data.alphabet), CONTEXT)
     twin = copy.deepcopy(model)
-    ours = Trainee(model, nearone.AdamW(model.parameters(), lr=LR))
-    theirs = Trainee(twin, torch.optim.AdamW(twin.parameters(), lr=LR))
+    ours = TimedTraining(model, nearone.AdamW(model.parameters(), lr=LR))
+    theirs = TimedTraining(twin, torch.optim.AdamW(twin.parameters(), lr=LR))
 
     def train_both() -> None:
         batch = data[torch.randint(len(data), (BATCH_SIZE,))]
@@ -101,12 +101,12 @@ def train_transformer(path: Path, steps: int) -> str:
         train_both()
 
     rows = [f"{f'Over {timed} more steps':<22}{'loss':>7}{'step':>10}{'iteration':>12}"]
-    for name, trainee in ("nearone.AdamW", ours), ("torch.optim.AdamW", theirs):
+    for name, training in ("nearone.AdamW", ours), ("torch.optim.AdamW", theirs):
         step, iteration = (
-            median(t[-timed:]) * 1e3 for t in (trainee.step_times, trainee.iteration_times)
+            median(t[-timed:]) * 1e3 for t in (training.step_times, training.iteration_times)
         )
         rows.append(
-            f"{name:<22}{fmean(trainee.losses[-timed:]):7.3f}{step:7.2f} ms{iteration:9.2f} ms"
+            f"{name:<22}{fmean(training.losses[-timed:]):7.3f}{step:7.2f} ms{iteration:9.2f} ms"
         )
     return "\n".join(rows)
 

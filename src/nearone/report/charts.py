@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from nearone.report.downsampling import Array, extremes, means, stretch_starts
+from nearone.report.downsampling import Array, bucket_starts, extremes, means
 from nearone.report.text import printable
 
 Figure = dict[str, Any]
@@ -150,7 +150,7 @@ class Heatmap(Chart):
     def figure(self, points: int) -> Figure:
         rows = len(self.names)
         room = 4 * points * self.weight // rows  # a cell is a quarter of a point's bytes
-        starts = stretch_starts(len(self.edges) - 1, min(max(room, 1), _HEATMAP_COLUMNS))
+        starts = bucket_starts(len(self.edges) - 1, min(max(room, 1), _HEATMAP_COLUMNS))
         with np.errstate(divide="ignore"):
             decades = np.log10(np.fmax.reduceat(self.values, starts, axis=1)).round(2)
         names = [chart_text(name) for name in self.names]

@@ -12,8 +12,8 @@ from nearone.report.charts import Chart, Label
 from nearone.report.text import printable
 
 # Plotly's own code takes 5 MB of the page, and a point about 25 bytes.
-_POINTS_A_PAGE = 120_000
-_MOST_POINTS_A_LINE, _FEWEST_POINTS_A_LINE = 2000, 16
+_POINTS_PER_PAGE = 120_000
+_MAX_POINTS_PER_LINE, _MIN_POINTS_PER_LINE = 2000, 16
 _SIGNATURE, _HEAD_BYTES = b"nearone</title>", 2**20
 
 
@@ -82,8 +82,8 @@ def write_page(
         section.tables = [table for table in section.tables if table.rows]
     shown = [section for section in sections if section.charts or section.tables]
     charts = [chart for section in shown for chart in section.charts]
-    share = _POINTS_A_PAGE // max(sum(chart.weight for chart in charts), 1)
-    points = min(max(share, _FEWEST_POINTS_A_LINE), _MOST_POINTS_A_LINE)
+    share = _POINTS_PER_PAGE // max(sum(chart.weight for chart in charts), 1)
+    points = min(max(share, _MIN_POINTS_PER_LINE), _MAX_POINTS_PER_LINE)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("nearone.report", "assets"),
         autoescape=True,

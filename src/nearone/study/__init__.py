@@ -1,10 +1,10 @@
 """The paper's claims, theorems and optimizers, put to the test on a workload (docs/study.md)."""
 
 from nearone.study.claims import judge_claims
-from nearone.study.conduct import Study, run_study
 from nearone.study.design import Design
-from nearone.study.lab import Lab
+from nearone.study.experiments import Lab
 from nearone.study.optimizers import rank_optimizers
+from nearone.study.run import Study, run_study
 from nearone.study.theorems import check_theorems
 
 __all__ = [

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from nearone.study.design import LARGE_BATCH_FACTOR
+from nearone.study.experiments import Lab
 from nearone.study.intervals import Comparison, compare
-from nearone.study.lab import Lab
 from nearone.study.procedures import Outcome
 from nearone.trials import Trial
 
-Standing = Literal["supported", "contradicted", "mixed", "unclear"]
+Support = Literal["supported", "contradicted", "mixed", "unclear"]
 
 MEASURES = ("momentum", "gradient", "late momentum", "late gradient")
 TRAINING_LOSSES = ("training loss", "retuned loss")
@@ -36,22 +36,22 @@ class Change:
     rate_at_edge: bool = False
 
     @property
-    def on_measures(self) -> Standing:
-        return self._standing(MEASURES)
+    def on_measures(self) -> Support:
+        return self._support(MEASURES)
 
     @property
-    def on_loss(self) -> Standing:
+    def on_loss(self) -> Support:
         """On the training loss alone, as the paper says nothing of held-out data."""
-        return self._standing(TRAINING_LOSSES)
+        return self._support(TRAINING_LOSSES)
 
-    def _standing(self, names: Iterable[str]) -> Standing:
+    def _support(self, names: Iterable[str]) -> Support:
         verdicts = {self.effects[name].verdict for name in names if name in self.effects}
         if "better" in verdicts:
             return "mixed" if "worse" in verdicts else "supported"
         return "contradicted" if "worse" in verdicts else "unclear"
 
 
-class _Planned(NamedTuple):
+class _PlannedChange(NamedTuple):
     claim: str
     name: str
     before: Trial
@@ -83,7 +83,7 @@ def judge_claims(lab: Lab) -> list[Change]:
     return changes
 
 
-def _plan(lab: Lab) -> list[_Planned]:
+def _plan(lab: Lab) -> list[_PlannedChange]:
     starts = [lab.design.trial(), lab.design.trial(keywords={"lr_power": 0.5})]
     base, diminishing = (tuned.trial for tuned in lab.tune(starts, "claims"))
     # β2 is low only where β1 is too: β1² > β2 is unstable, and would make any high β2 look good.
@@ -94,19 +94,25 @@ def _plan(lab: Lab) -> list[_Planned]:
     batches = f"b {size} → {factor * size}"
     monotone = {"monotone": True}
     return [
-        _Planned("β1 near 1", "β1 0.1 → 0.9", low_beta1, base),
-        _Planned("β1 near 1", "β1 0.9 → 0.99", base, replace(base, betas=(0.99, 0.999))),
-        _Planned("β1 near 1", "β1 0.9 → 0.999", base, replace(base, betas=(0.999, 0.999))),
-        _Planned("β2 near 1", "β2 0.1 → 0.999, β1 = 0.1", low_betas, low_beta1),
-        _Planned("β2 near 1", "β2 0.9 → 0.999", replace(base, betas=(0.9, 0.9)), base),
-        _Planned("A small rate", "10α → α", replace(base, lr=10 * base.lr), base, retune=False),
-        _Planned("A small rate", "α → α/10", base, replace(base, lr=base.lr / 10), retune=False),
-        _Planned("A large batch", f"{batches}, equal steps", base, large),
-        _Planned("A large batch", f"{batches}, equal samples", base, short),
-        _Planned("Diminishing rates", "α → 1/√k", base, replace(diminishing, lr=1.0), retune=False),
-        _Planned("Diminishing rates", "α → tuned c/√k", base, diminishing, retune=False),
-        _Planned("Condition (1.9)", "none → (1.9)", base, replace(base, keywords=monotone)),
-        _Planned(
+        _PlannedChange("β1 near 1", "β1 0.1 → 0.9", low_beta1, base),
+        _PlannedChange("β1 near 1", "β1 0.9 → 0.99", base, replace(base, betas=(0.99, 0.999))),
+        _PlannedChange("β1 near 1", "β1 0.9 → 0.999", base, replace(base, betas=(0.999, 0.999))),
+        _PlannedChange("β2 near 1", "β2 0.1 → 0.999, β1 = 0.1", low_betas, low_beta1),
+        _PlannedChange("β2 near 1", "β2 0.9 → 0.999", replace(base, betas=(0.9, 0.9)), base),
+        _PlannedChange(
+            "A small rate", "10α → α", replace(base, lr=10 * base.lr), base, retune=False
+        ),
+        _PlannedChange(
+            "A small rate", "α → α/10", base, replace(base, lr=base.lr / 10), retune=False
+        ),
+        _PlannedChange("A large batch", f"{batches}, equal steps", base, large),
+        _PlannedChange("A large batch", f"{batches}, equal samples", base, short),
+        _PlannedChange(
+            "Diminishing rates", "α → 1/√k", base, replace(diminishing, lr=1.0), retune=False
+        ),
+        _PlannedChange("Diminishing rates", "α → tuned c/√k", base, diminishing, retune=False),
+        _PlannedChange("Condition (1.9)", "none → (1.9)", base, replace(base, keywords=monotone)),
+        _PlannedChange(
             "Condition (1.9)",
             "none → (1.9), β1 = β2 = 0.1",
             low_betas,

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+from nearone.study.experiments import Lab
 from nearone.study.intervals import Comparison, compare
-from nearone.study.lab import Lab
-from nearone.study.search import Tuned
 from nearone.study.theorems import theorem_trial
+from nearone.study.tuning import Tuned
 from nearone.theorems import THEOREMS
 
 BASELINE = "Adam, linear decay"
@@ -27,7 +27,7 @@ _TABLE_1: dict[str, dict[str, Any]] = {
 
 
 @dataclass(frozen=True)
-class Entrant:
+class RankedOptimizer:
     """A method at its best rate. In each comparison, `before` is the baseline and `after` is it."""
 
     name: str
@@ -36,7 +36,7 @@ class Entrant:
     validation: Comparison | None
 
 
-def rank_optimizers(lab: Lab) -> list[Entrant]:
+def rank_optimizers(lab: Lab) -> list[RankedOptimizer]:
     """From the lowest mean training loss to the highest, the baseline among them."""
     trials = {name: lab.design.trial(**changes) for name, changes in _TABLE_1.items()}
     trials |= {f"Theorem {name}": theorem_trial(lab.design, name) for name in THEOREMS}
@@ -44,8 +44,8 @@ def rank_optimizers(lab: Lab) -> list[Entrant]:
     runs = lab.score([method.trial for method in tuned], "optimizers")
     training = [[run.training_loss for run in seeds] for seeds in runs]
     validation = [[v for run in seeds if (v := run.validation_loss) is not None] for seeds in runs]
-    entrants = [
-        Entrant(
+    ranked = [
+        RankedOptimizer(
             name,
             tuned[index],
             compare(training[0], training[index]),
@@ -53,4 +53,4 @@ def rank_optimizers(lab: Lab) -> list[Entrant]:
         )
         for index, name in enumerate([BASELINE, *trials])
     ]
-    return sorted(entrants, key=lambda entrant: entrant.training.after.value)
+    return sorted(ranked, key=lambda method: method.training.after.value)

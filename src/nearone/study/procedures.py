@@ -27,9 +27,9 @@ class Outcome:
 
     Attributes:
         seconds: the process time that it took.
-        ends: the last step k of each stretch. The first two stretches are steps 0 and 1.
-        sums: each measure's sum over each stretch.
-        variances: b‖g - ∇f‖² at one step of each stretch, which is unbiased for σ² there.
+        ends: the last step k of each stratum. The first two strata are steps 0 and 1.
+        sums: each measure's sum over each stratum.
+        variances: b‖g - ∇f‖² at one step of each stratum, which is unbiased for σ² there.
         constants: the paper's other constants, as this run realised them.
     """
 
@@ -42,11 +42,11 @@ class Outcome:
     constants: dict[str, float] = field(default_factory=dict)
 
     def mean(self, measure: Measure, first: int, last: int) -> float:
-        """Over steps `first` to `last`, which must begin and end a stretch."""
+        """Over steps `first` to `last`, which must begin and end a stratum."""
         if not self.sums:
             return math.inf
-        stretches = slice(self.ends.index(first - 1) + 1, self.ends.index(last) + 1)
-        return math.fsum(self.sums[measure][stretches]) / (last - first + 1)
+        strata = slice(self.ends.index(first - 1) + 1, self.ends.index(last) + 1)
+        return math.fsum(self.sums[measure][strata]) / (last - first + 1)
 
 
 @dataclass(frozen=True)
@@ -80,25 +80,25 @@ def score(training: Training, before_step: Hook | None = None) -> Outcome:
             _or_stop(training, read)
 
     finished = training.run(before_step, after_step).status == "finished"
-    sound = finished and all(map(math.isfinite, readings[True] + readings[False]))
+    finite = finished and all(map(math.isfinite, readings[True] + readings[False]))
 
     def loss(on_training: bool) -> float:
-        return fmean(readings[on_training]) if sound else math.inf
+        return fmean(readings[on_training]) if finite else math.inf
 
     validation = None if workload.validation is None else loss(False)
     return Outcome(loss(True), validation, process_time() - began)
 
 
-def stretch_ends(steps: int, count: int) -> list[int]:
-    """About `count` stretches, short at first, where the measures are largest and change most."""
+def stratum_ends(steps: int, count: int) -> list[int]:
+    """About `count` strata, short at first, where the measures are largest and change most."""
     last = steps - 1
     if count >= steps:
         return list(range(steps))
     return sorted({1, last // 2, *(math.ceil(last * (i / count) ** 2) for i in range(count + 1))})
 
 
-def one_step_of_each(ends: list[int], seed: int) -> list[int]:
-    """Uniform within each stretch, from a stream that is not the batches'."""
+def sample_strata(ends: list[int], seed: int) -> list[int]:
+    """Uniform within each stratum, from a stream that is not the batches'."""
     back = np.random.default_rng([seed, 0, 1]).integers(np.diff(ends, prepend=-1))
     return [end - steps for end, steps in zip(ends, back.tolist(), strict=True)]
 
@@ -107,14 +107,14 @@ def observe(training: Training, reference: list[Tensor], full_gradients: int) ->
     """`score`, and both measures against `reference`.
 
     The momentum measure is the monitor's, and exact. ∇f costs a pass over the data, so it is taken
-    at one random step of each stretch, which stands for the stretch without bias.
+    at one random step of each stratum, which stands for the stratum without bias.
     """
     began = process_time()
     trial, parameters = training.trial, trainable(training.model)
     target = [point.to(weights) for point, weights in zip(reference, parameters, strict=True)]
-    ends = stretch_ends(trial.steps, full_gradients)
+    ends = stratum_ends(trial.steps, full_gradients)
     lengths = np.diff(ends, prepend=-1)
-    probed, boundaries = set(one_step_of_each(ends, trial.seed)), set(ends)
+    probed, boundaries = set(sample_strata(ends, trial.seed)), set(ends)
     totals = [0.0]  # of the momentum measure, at each boundary
     products: list[float] = []
     norms: list[float] = []
@@ -146,21 +146,21 @@ def observe(training: Training, reference: list[Tensor], full_gradients: int) ->
     return Outcome(math.inf, validation, process_time() - began)
 
 
-def settle(training: Training) -> Reference | None:
+def find_reference(training: Training) -> Reference | None:
     """Where the run ends; None if it diverges."""
     began = process_time()
 
-    def standing() -> tuple[float, float]:
+    def loss_and_gradient_norm() -> tuple[float, float]:
         loss = training.workload.evaluate(
             training.model, training.trial.eval_samples, training=True
         )
         return loss, _flat(_full_gradient(training)).norm().item()
 
-    start = standing()
+    start = loss_and_gradient_norm()
     if training.run().diverged:
         return None
     weights = [parameter.detach().cpu() for parameter in trainable(training.model)]
-    return Reference(weights, *standing(), *start, process_time() - began)
+    return Reference(weights, *loss_and_gradient_norm(), *start, process_time() - began)
 
 
 def _full_gradient(training: Training) -> list[Tensor]:

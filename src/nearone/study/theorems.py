@@ -9,8 +9,8 @@ import numpy as np
 
 from nearone import theory
 from nearone.study.design import Design
+from nearone.study.experiments import Lab
 from nearone.study.intervals import Interval, mean_interval
-from nearone.study.lab import Lab
 from nearone.study.procedures import Outcome
 from nearone.theorems import THEOREMS, theorem_settings
 from nearone.theory import Constants, Measure, Settings, StepMean, Terms

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nearone.theorems import theorem_settings
+from nearone.theory.five_terms import Floats, assemble, momentum_factors, momentum_scales
 from nearone.theory.inputs import Constants, Measure, Settings, checked_count
-from nearone.theory.shape import Floats, assemble, momentum_factors, momentum_scales
 from nearone.theory.terms import Terms
 
 SINGLE_STEP = ("3.1", "3.2")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nearone.theory.shape import Floats, momentum_factors
+from nearone.theory.five_terms import Floats, momentum_factors
 
 
 @dataclass

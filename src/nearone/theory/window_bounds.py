@@ -1,7 +1,7 @@
 """Bounds on a window's mean measure, for any schedule, any eps and any rule of Adam's form."""
 
+from nearone.theory.five_terms import assemble, momentum_scales
 from nearone.theory.inputs import Constants, Measure, check_measure, checked_number
-from nearone.theory.shape import assemble, momentum_scales
 from nearone.theory.terms import Terms
 from nearone.theory.window import Window
 

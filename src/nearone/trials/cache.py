@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
-from nearone.trials.digest import digest
-from nearone.trials.packing import pack
+from nearone.trials.hashing import content_hash
+from nearone.trials.pickling import dumps
 from nearone.workloads.batches import columns, samples
-from nearone.workloads.randomness import seeded
+from nearone.workloads.seeding import seeded
 from nearone.workloads.workload import Workload
 
 _SAMPLES_READ = 1024
@@ -29,14 +29,14 @@ def fingerprint(workload: Workload) -> str:
     data = [part for part in (workload.dataset, workload.validation) if part is not None]
     with seeded(0, workload.device):
         model = workload.build()  # its weights may come from a file
-        read = [_spread_of(part) for part in data]
-    code = digest(workload.model, model, workload.loss, workload.collate)
+        read = [_sample_hashes(part) for part in data]
+    code = content_hash(workload.model, model, workload.loss, workload.collate)
     versions = metadata.version("nearone"), str(torch.__version__)
     settings = str(workload.device), workload.eval_batch_size
-    return digest(code, digest(data, files=True), read, versions, settings)
+    return content_hash(code, content_hash(data, files=True), read, versions, settings)
 
 
-def _spread_of(data: Any) -> list[str]:
+def _sample_hashes(data: Any) -> list[str]:
     """Samples from all over a data set that may hold them elsewhere than in itself."""
     whole = data
     while type(whole) is Subset:
@@ -44,7 +44,7 @@ def _spread_of(data: Any) -> list[str]:
     if columns(whole):
         return []
     indices = np.linspace(0, len(data) - 1, min(len(data), _SAMPLES_READ), dtype=int).tolist()
-    return [digest(samples(data, [index])) for index in indices]
+    return [content_hash(samples(data, [index])) for index in indices]
 
 
 class Cache:
@@ -74,7 +74,7 @@ class Cache:
         return found
 
     def save(self, key: str, outcome: object) -> None:
-        content = pack(outcome, "outcome")
+        content = dumps(outcome, "outcome")
         content += _checksum(content)
         if not self._folder:
             self._memory[key] = content

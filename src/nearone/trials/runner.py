@@ -16,11 +16,11 @@ import torch
 from numpy.typing import NDArray
 
 from nearone.trials.cache import Cache, fingerprint
-from nearone.trials.digest import digest
-from nearone.trials.packing import pack
+from nearone.trials.hashing import content_hash
+from nearone.trials.pickling import dumps
 from nearone.trials.training import Result, Training
 from nearone.trials.trial import Trial
-from nearone.workloads.randomness import seeded
+from nearone.workloads.seeding import seeded
 from nearone.workloads.workload import Workload, check_count, check_workload
 
 Outcome = TypeVar("Outcome")
@@ -32,7 +32,7 @@ _BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} left{pos
 
 
 @dataclass(eq=False)
-class _Work:
+class _Shared:
     """What the trials of one call share. Its digest and its pickle each read all the data."""
 
     workload: Workload
@@ -41,15 +41,15 @@ class _Work:
     is_local: bool
 
     @cached_property
-    def digest(self) -> str:
+    def key(self) -> str:
         with _ONE_AT_A_TIME:
-            return digest(fingerprint(self.workload), self.procedure, self.threads)
+            return content_hash(fingerprint(self.workload), self.procedure, self.threads)
 
     @cached_property
-    def packed(self) -> NDArray[np.uint8]:
+    def pickled(self) -> NDArray[np.uint8]:
         """As an array, it is mapped into local workers' memory and sent to a cluster one time."""
-        shared = self.workload, self.procedure, self.threads
-        return np.frombuffer(pack(shared, "workload", same_files=self.is_local), np.uint8)
+        parts = self.workload, self.procedure, self.threads
+        return np.frombuffer(dumps(parts, "workload", same_files=self.is_local), np.uint8)
 
 
 class Runner:
@@ -83,8 +83,8 @@ class Runner:
             )
         self.jobs, self.scheduler, self.threads, self.progress = jobs, scheduler, threads, progress
         self._cache = Cache(cache)
-        self._held: dict[tuple[int, int], _Work] | None = None
-        self._serves_one_search = False
+        self._reused: dict[tuple[int, int], _Shared] | None = None
+        self._keys_by_identity = False
         self._workers = 1
         self.trials_run = 0  # those that were not in the cache
 
@@ -118,9 +118,9 @@ class Runner:
         from tqdm import tqdm
 
         check_workload(workload)
-        trials, work = list(trials), self._work(workload, procedure)
-        common = id(work) if self._serves_one_search else work.digest
-        keys = [digest(common, _canonical(trial)) for trial in trials]
+        trials, shared = list(trials), self._shared(workload, procedure)
+        common = id(shared) if self._keys_by_identity else shared.key
+        keys = [content_hash(common, _canonical(trial)) for trial in trials]
         outcomes = self._cache.load(keys)
         waiting = {key: t for key, t in zip(keys, trials, strict=True) if key not in outcomes}
         if waiting:
@@ -140,7 +140,7 @@ class Runner:
                 bar.update(steps_done + steps - bar.n)
 
             # Closed here, so that after an error joblib ends its workers now and not at exit.
-            with closing(self._execute(work, waiting, report)) as finished:
+            with closing(self._execute(shared, waiting, report)) as finished:
                 for number, (key, outcome) in enumerate(finished, start=1):
                     self._cache.save(key, outcome)
                     outcomes[key] = outcome
@@ -150,30 +150,31 @@ class Runner:
                     report(0)
         return [outcomes[key] for key in keys]
 
-    def _work(self, workload: Workload, procedure: Procedure) -> _Work:
-        work = _Work(workload, procedure, self.threads, is_local=self.scheduler is None)
-        if self._held is None:
-            return work
-        return self._held.setdefault((id(workload), id(procedure)), work)
+    def _shared(self, workload: Workload, procedure: Procedure) -> _Shared:
+        shared = _Shared(workload, procedure, self.threads, is_local=self.scheduler is None)
+        if self._reused is None:
+            return shared
+        return self._reused.setdefault((id(workload), id(procedure)), shared)
 
     def _execute(
-        self, work: _Work, trials: dict[str, Trial], report: Callable[[int], None]
+        self, shared: _Shared, trials: dict[str, Trial], report: Callable[[int], None]
     ) -> Generator[tuple[str, Any], None, None]:
         """Each key with its outcome, as they finish."""
-        if not trials or (work.is_local and (self.jobs == 1 or len(trials) == 1)):
+        if not trials or (shared.is_local and (self.jobs == 1 or len(trials) == 1)):
+            workload, procedure = shared.workload, shared.procedure
             for key, trial in trials.items():
-                yield key, perform(work.workload, trial, work.procedure, work.threads, report)
+                yield key, run_trial(workload, trial, procedure, self.threads, report)
             return
         import joblib  # type: ignore[import-untyped]
 
         # An idle worker is a process all the same. Their number never falls, which would restart
         # the others.
         self._workers = max(self._workers, min(joblib.effective_n_jobs(self.jobs), len(trials)))
-        packed = work.packed  # first: under Dask, joblib waits forever for what will not pickle
+        pickled = shared.pickled  # first: under Dask, joblib waits forever for what will not pickle
         with _cluster(self.scheduler):
-            jobs = self._workers if work.is_local else -1
+            jobs = self._workers if shared.is_local else -1
             parallel = joblib.Parallel(jobs, return_as="generator_unordered", batch_size=1)
-            tasks = (joblib.delayed(_perform_packed)(packed, *item) for item in trials.items())
+            tasks = (joblib.delayed(_run_pickled)(pickled, *item) for item in trials.items())
             try:
                 for key, outcome in parallel(tasks):
                     yield key, pickle.loads(outcome)
@@ -192,12 +193,12 @@ def searching(runner: Runner | None) -> Iterator[Runner]:
     """
     if runner is None:
         runner = Runner()
-        runner._serves_one_search = True
-    outer, runner._held = runner._held, {}
+        runner._keys_by_identity = True
+    outer, runner._reused = runner._reused, {}
     try:
         yield runner
     finally:
-        runner._held = outer
+        runner._reused = outer
 
 
 def _canonical(trial: Trial) -> Trial:
@@ -207,12 +208,12 @@ def _canonical(trial: Trial) -> Trial:
     return replace(trial, lr=float(trial.lr), betas=betas, keywords=keywords)
 
 
-def _perform_packed(work: NDArray[np.uint8], key: str, trial: Trial) -> tuple[str, bytes]:
-    workload, procedure, threads = pickle.loads(work.data)
-    return key, pack(perform(workload, trial, procedure, threads), "outcome")
+def _run_pickled(shared: NDArray[np.uint8], key: str, trial: Trial) -> tuple[str, bytes]:
+    workload, procedure, threads = pickle.loads(shared.data)
+    return key, dumps(run_trial(workload, trial, procedure, threads), "outcome")
 
 
-def perform(
+def run_trial(
     workload: Workload,
     trial: Trial,
     procedure: Procedure,

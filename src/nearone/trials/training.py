@@ -16,7 +16,7 @@ from nearone.workloads.workload import Workload, trainable
 Status = Literal["finished", "reached", "diverged", "stopped"]
 Hook = Callable[[int, Tensor], object]
 
-STEPS_A_LOOK = 16  # between reports of progress, and between waits for an accelerator's loss
+CHECK_EVERY = 16  # between reports of progress, and between waits for an accelerator's loss
 # What a loss may raise at a NaN: from torch's checks, an `assert`, or NumPy's or Python's math.
 NAN_ERRORS = (RuntimeError, ValueError, AssertionError, ArithmeticError)
 
@@ -95,7 +95,7 @@ class Training:
         on_cpu = torch.device(workload.device).type == "cpu"
         scheduled = trial.schedule != "constant" or trial.warmup > 0
         while self._status is None and (step := self.steps) < trial.steps:
-            due = step % STEPS_A_LOOK == 0
+            due = step % CHECK_EVERY == 0
             loss = self._batch_loss(fetch(next(indices)))
             if loss is None or ((on_cpu or due) and not math.isfinite(loss.item())):
                 self._diverge()
@@ -125,7 +125,7 @@ class Training:
         try:
             return self.workload.loss_of(self.model, batch)
         except NAN_ERRORS as error:
-            self._blame_weights(error, lambda model: self.workload.loss_of(model, batch))
+            self._raise_unless_diverged(error, lambda model: self.workload.loss_of(model, batch))
             return None
 
     def _evaluate(self) -> None:
@@ -139,7 +139,7 @@ class Training:
         try:
             loss = loss_of(self.model)
         except NAN_ERRORS as error:
-            self._blame_weights(error, loss_of)
+            self._raise_unless_diverged(error, loss_of)
             loss = math.inf
         if not math.isfinite(loss):
             self._diverge()
@@ -148,7 +148,9 @@ class Training:
         if target is not None and loss <= target:
             self._status = "reached"
 
-    def _blame_weights(self, error: Exception, attempt: Callable[[nn.Module], object]) -> None:
+    def _raise_unless_diverged(
+        self, error: Exception, attempt: Callable[[nn.Module], object]
+    ) -> None:
         """Some losses raise at a NaN. That is divergence if a new model passes the same call."""
         if not self.steps or isinstance(error, torch.OutOfMemoryError):
             raise error

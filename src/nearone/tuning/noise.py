@@ -20,11 +20,11 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from nearone.workloads.models import copy_of, gradient_of, in_eval_mode
-from nearone.workloads.randomness import seeded
+from nearone.workloads.seeding import seeded
 from nearone.workloads.workload import Workload, check_count, check_workload, trainable
 
 _GROUPS = 512  # enough for σ² to 6%, even if all the noise lies along one direction
-_FEWEST_SAMPLES, _FEWEST_GROUPS = 16, 8
+_MIN_SAMPLES, _MIN_GROUPS = 16, 8
 _NORMALISED_TOGETHER = 32  # a usual batch, where batch normalisation sees a group as one
 _RESOLVED_AT = 2.0  # standard errors above zero
 _ROUNDING = 1e-6  # what float32 leaves of gradients that cancel, relative to their size
@@ -72,8 +72,8 @@ class GradientNoise:
     def scale_error(self) -> float | None:
         if (scale := self.scale) is None:
             return None
-        spread = math.hypot(self.variance_error, scale * self.gradient_square_error)
-        return spread / self.gradient_square
+        error = math.hypot(self.variance_error, scale * self.gradient_square_error)
+        return error / self.gradient_square
 
     def __str__(self) -> str:
         def line(name: str, value: float | None, error: float | None) -> str:
@@ -114,13 +114,13 @@ def gradient_noise(
             a group of about 32 together, and σ² is only approximate.
     """
     check_workload(workload)
-    check_count("samples", samples, _FEWEST_SAMPLES)
+    check_count("samples", samples, _MIN_SAMPLES)
     check_count("seed", seed, 0)
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     size = len(workload.dataset)
-    if size < _FEWEST_SAMPLES:
-        raise ValueError(f"The data set has {size} samples; errors need {_FEWEST_SAMPLES}.")
+    if size < _MIN_SAMPLES:
+        raise ValueError(f"The data set has {size} samples; errors need {_MIN_SAMPLES}.")
     used = min(samples, size)
     chosen = torch.from_numpy(np.random.default_rng(seed).choice(size, used, replace=False))
     model = copy_of(model).to(workload.device).train()
@@ -129,11 +129,11 @@ def gradient_noise(
         gradient = _Gradient(workload, model)
         if any(isinstance(m, _BatchNorm) and m.training for m in model.modules()):
             population, smallest = math.inf, _NORMALISED_TOGETHER
-        elif gradient.repeats(chosen[: workload.eval_batch_size]):
+        elif gradient.is_deterministic(chosen[: workload.eval_batch_size]):
             population, smallest = size, 1
         else:  # with augmentation or dropout, the data set is not all there is to draw from
             population, smallest = math.inf, 2
-        count = min(max(used // smallest, _FEWEST_GROUPS), _GROUPS)
+        count = min(max(used // smallest, _MIN_GROUPS), _GROUPS)
         groups = chosen.tensor_split(max(count, math.ceil(used / workload.eval_batch_size)))
         return _estimate(((len(group), gradient(group)) for group in groups), population)
 
@@ -155,7 +155,7 @@ class _Gradient:
         flat = torch.cat([(_real(part) if part.is_complex() else part).flatten() for part in parts])
         return self._vector.resize_(len(flat)).copy_(flat)
 
-    def repeats(self, indices: Tensor) -> bool:
+    def is_deterministic(self, indices: Tensor) -> bool:
         first = self(indices).clone()
         return bool((first - self(indices)).norm() <= 1e-4 * first.norm())
 
@@ -166,11 +166,11 @@ def _real(gradient: Tensor) -> Tensor:
 
 def _estimate(gradients: Iterable[tuple[int, Tensor]], population: float) -> GradientNoise:
     """From each group's size and mean gradient. In place: a new vector costs more than a group."""
-    spreads, overlaps = [], []
+    variances, projections = [], []
     mean, used = torch.zeros(()), 0
     for size, gradient in gradients:
         mean = mean if used else torch.zeros_like(gradient)
-        overlap = gradient.dot(mean).item()
+        projection = gradient.dot(mean).item()
         change = gradient.sub_(mean)
         square = change.dot(change).item()
         if not math.isfinite(square):
@@ -179,17 +179,17 @@ def _estimate(gradients: Iterable[tuple[int, Tensor]], population: float) -> Gra
                 "and look for NaN or infinite values in the data."
             )
         if used:
-            spreads.append(size * used / (size + used) * square)
-            overlaps.append(overlap)
+            variances.append(size * used / (size + used) * square)
+            projections.append(projection)
         used += size
         mean.add_(change, alpha=size / used)
-    groups, spread = len(spreads) + 1, fmean(spreads)
+    groups, variance = len(variances) + 1, fmean(variances)
     # ‖ḡ‖² errs by twice the error of ḡ along ḡ. The later groups show that against a settled mean.
-    along = stdev(overlaps[groups // 2 :]) / math.sqrt(groups)
+    along = stdev(projections[groups // 2 :]) / math.sqrt(groups)
     return GradientNoise(
-        variance=spread * (1 - 1 / population),
-        variance_error=stdev(spreads) * math.sqrt((1 - groups / population) / len(spreads)),
-        gradient_square=mean.dot(mean).item() - spread * (1 / used - 1 / population),
+        variance=variance * (1 - 1 / population),
+        variance_error=stdev(variances) * math.sqrt((1 - groups / population) / len(variances)),
+        gradient_square=mean.dot(mean).item() - variance * (1 / used - 1 / population),
         gradient_square_error=2 * along * math.sqrt(1 - used / population),
         samples_used=used,
         exact_gradient=used == population,

@@ -14,9 +14,9 @@ from torch.utils.data import Subset
 
 from nearone.trials import Result, Trial
 from nearone.trials.sampling import batch_indices
-from nearone.trials.training import STEPS_A_LOOK
+from nearone.trials.training import CHECK_EVERY
 from nearone.workloads.models import gradient_of, in_eval_mode
-from nearone.workloads.randomness import seeded
+from nearone.workloads.seeding import seeded
 from nearone.workloads.workload import Workload, trainable
 
 
@@ -33,7 +33,7 @@ def require_a_finite_start(workload: Workload, trial: Trial) -> None:
             raise ValueError(fault)
 
 
-def fault_behind(workload: Workload, results: Sequence[Result]) -> str | None:
+def explain_divergence(workload: Workload, results: Sequence[Result]) -> str | None:
     """Why trials of one seed and batch size all diverged, if their rates are not to blame."""
     if not all(result.diverged for result in results):
         return None
@@ -41,7 +41,7 @@ def fault_behind(workload: Workload, results: Sequence[Result]) -> str | None:
     taken = islice(batch_indices(len(workload.dataset), last.trial), last.steps + 1)
     with seeded(last.trial.seed, workload.device):
         # A bad gradient shows a step later, and on an accelerator at the next look.
-        suspects = deque(taken, maxlen=STEPS_A_LOOK + 1)
+        suspects = deque(taken, maxlen=CHECK_EVERY + 1)
         return _fault(workload, workload.build(), workload.dataset, reversed(suspects))
 
 

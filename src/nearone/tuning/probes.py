@@ -7,7 +7,7 @@ from statistics import geometric_mean
 
 from nearone.trials import Result, Runner, Trial
 from nearone.tuning.lr_search import best_rate, neighbours, next_rates
-from nearone.tuning.non_finite import fault_behind
+from nearone.tuning.non_finite import explain_divergence
 from nearone.workloads import Workload
 
 
@@ -86,7 +86,7 @@ class Prober:
         results = self.runner.run(workload, trials, label=label)
         sweep.results += results
         self.spent += sum(result.steps for result in results)
-        if fault := fault_behind(workload, sweep.of_seed(short.seed)):
+        if fault := explain_divergence(workload, sweep.of_seed(short.seed)):
             raise ValueError(fault)
 
     def widen(

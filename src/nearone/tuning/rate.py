@@ -22,12 +22,12 @@ from nearone.tuning.non_finite import require_a_finite_start
 from nearone.tuning.probes import Prober, Sweep, rounded
 from nearone.workloads.workload import Workload, check_count, check_workload
 
-_SCOUTS_A_RUN, _PROBES_A_RUN = 20, 10
+_COARSE_PER_RUN, _FINE_PER_RUN = 20, 10
 # A run's best rate over that of a probe a tenth as long was 0.5 to 1.2 on the design workloads.
 _LENGTH_CORRECTION = 0.7
 _MANY_EPOCHS = 4
-_FEWEST_SAMPLES_TO_SPLIT = 100
-_FEWEST_TELLING_STEPS = 20
+_MIN_SAMPLES_TO_SPLIT = 100
+_MIN_PROBE_STEPS = 20
 
 
 def advise(
@@ -54,7 +54,7 @@ def advise(
         runner: where the probes run and are kept; by default here, and not on disk.
     """
     check_workload(workload)
-    check_count("steps", steps, _SCOUTS_A_RUN)
+    check_count("steps", steps, _COARSE_PER_RUN)
     run = Trial(
         lr=0.0,
         steps=steps,
@@ -74,10 +74,10 @@ def advise(
         prober = Prober(replace(run, lr=start), runner)
         sweeps, deciding = _search(prober, workload)
 
-    responds = len({result.loss for result in deciding.results}) > 1
-    low, high = _bracket(deciding) if responds else (None, None)
-    lr = rounded(_LENGTH_CORRECTION * deciding.mean_optimum()) if responds else start
-    doubts = list(_doubts(deciding, low, high, responds))
+    depends_on_rate = len({result.loss for result in deciding.results}) > 1
+    low, high = _bracket(deciding) if depends_on_rate else (None, None)
+    lr = rounded(_LENGTH_CORRECTION * deciding.mean_optimum()) if depends_on_rate else start
+    doubts = list(_doubts(deciding, low, high, depends_on_rate))
     levels = {level for level, _ in doubts}
     notes = [text for _, text in doubts]
     if deciding is not sweeps[1]:
@@ -102,35 +102,35 @@ def advise(
 def _search(prober: Prober, workload: Workload) -> tuple[list[Sweep], Sweep]:
     """All sweeps, and the one that decides the rate."""
     run = prober.run
-    length = run.steps // _PROBES_A_RUN
-    scouts = Sweep("Scouting")
-    prober.probe(scouts, workload, run.steps // _SCOUTS_A_RUN, [run.lr * 4**k for k in range(3)])
-    prober.widen(scouts, workload, 4, keep=4 * length)
-    _require_a_finite_loss(scouts.results)
+    length = run.steps // _FINE_PER_RUN
+    coarse = Sweep("Coarse sweep")
+    prober.probe(coarse, workload, run.steps // _COARSE_PER_RUN, [run.lr * 4**k for k in range(3)])
+    prober.widen(coarse, workload, 4, keep=4 * length)
+    _require_a_finite_loss(coarse.results)
 
-    probes, centre = Sweep("Probing"), scouts.optimum()
-    prober.probe(probes, workload, length, [centre / 2, centre, centre * 2])
-    prober.widen(probes, workload, 2)
-    _require_a_finite_loss(probes.results)
-    sweeps, deciding, probed = [scouts, probes], probes, workload
+    fine, centre = Sweep("Fine sweep"), coarse.optimum()
+    prober.probe(fine, workload, length, [centre / 2, centre, centre * 2])
+    prober.widen(fine, workload, 2)
+    _require_a_finite_loss(fine.results)
+    sweeps, deciding, probed = [coarse, fine], fine, workload
 
     if _may_overfit(workload, run) and prober.affords(2 * length):
-        small, centre = Sweep("Probing on a tenth of the data"), probes.optimum()
-        miniature = _miniature(workload, run.seed)
-        prober.probe(small, miniature, length, [centre / 3, centre])
+        small, centre = Sweep("Sweep on a tenth of the data"), fine.optimum()
+        subset = _tenth_of_the_data(workload, run.seed)
+        prober.probe(small, subset, length, [centre / 3, centre])
         if small.best() < rounded(centre):
-            prober.widen(small, miniature, 3)
+            prober.widen(small, subset, 3)
         elif prober.affords(length):  # it can only lower the rate, so one above is enough
-            prober.probe(small, miniature, length, [centre * 3])
+            prober.probe(small, subset, length, [centre * 3])
         sweeps.append(small)
         if small.optimum() < rounded(centre) and math.isfinite(small.losses()[small.best()]):
-            deciding, probed = small, miniature
+            deciding, probed = small, subset
 
     below, above = neighbours(deciding.losses(), deciding.best())
     if below and above and prober.affords(3 * length):
         prober.probe(deciding, probed, length, [below, deciding.best(), above], repeat=1)
         prober.widen(deciding, probed, 2, repeat=1)
-        if _common_end(repeats := deciding.of_seed(run.seed + 1)) is not None:
+        if _common_length(repeats := deciding.of_seed(run.seed + 1)) is not None:
             _require_a_finite_loss(repeats)
     return sweeps, deciding
 
@@ -140,19 +140,19 @@ def _epochs(workload: Workload, run: Trial) -> float:
 
 
 def _may_overfit(workload: Workload, run: Trial) -> bool:
-    splits = workload.validation is not None and len(workload.dataset) >= _FEWEST_SAMPLES_TO_SPLIT
+    splits = workload.validation is not None and len(workload.dataset) >= _MIN_SAMPLES_TO_SPLIT
     return splits and _epochs(workload, run) > _MANY_EPOCHS
 
 
-def _miniature(workload: Workload, seed: int) -> Workload:
+def _tenth_of_the_data(workload: Workload, seed: int) -> Workload:
     size = len(workload.dataset)
-    chosen = np.random.default_rng(seed).choice(size, size // _PROBES_A_RUN, replace=False)
+    chosen = np.random.default_rng(seed).choice(size, size // _FINE_PER_RUN, replace=False)
     return replace(workload, dataset=Subset(workload.dataset, chosen.tolist()))
 
 
 def _require_a_finite_loss(results: list[Result]) -> None:
     if all(result.diverged for result in results):
-        steps = _common_end(results)
+        steps = _common_length(results)
         when = "" if steps is None else f" after {steps:,} steps, whatever its rate"
         raise ValueError(
             f"Every probe diverged{when}, down to a rate of "
@@ -161,7 +161,7 @@ def _require_a_finite_loss(results: list[Result]) -> None:
         )
 
 
-def _common_end(results: list[Result]) -> int | None:
+def _common_length(results: list[Result]) -> int | None:
     """The steps that they all took. Rates that are too high do not diverge in step."""
     ends = {result.steps for result in results}
     return ends.pop() if len(ends) == 1 else None
@@ -175,16 +175,16 @@ def _bracket(sweep: Sweep) -> tuple[float | None, float | None]:
 
 
 def _doubts(
-    sweep: Sweep, low: float | None, high: float | None, responds: bool
+    sweep: Sweep, low: float | None, high: float | None, depends_on_rate: bool
 ) -> Iterator[tuple[Confidence, str]]:
     """Each reason to be less sure, with the confidence that it leaves."""
-    if not responds:
+    if not depends_on_rate:
         yield "low", "Every rate gave the same loss, so this is the starting rate. Check the loss."
         return
     if low is None or high is None:
         side = "lower" if low is None else "higher"
         yield "low", f"The best probe is still at an edge. Search again with a {side} start."
-    if sweep.steps < _FEWEST_TELLING_STEPS:
+    if sweep.steps < _MIN_PROBE_STEPS:
         yield "low", f"Probes of {sweep.steps} steps say little about a run."
     optima = [sweep.optimum(seed) for seed in sweep.seeds]
     if len(optima) == 1:

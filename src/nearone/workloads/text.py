@@ -13,7 +13,7 @@ from nearone.workloads.workload import Workload
 
 CONTEXT = 32
 _HELD_OUT = 0.1
-_FEWEST_CHARACTERS = 1000
+_MIN_CHARACTERS = 1000
 
 
 def python_documentation() -> str:
@@ -104,8 +104,8 @@ def _read(path: Path) -> str:
         raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
     if text.count("\0") > len(text) / 10:  # UTF-16 without its mark passes for UTF-8
         raise ValueError(f"{path} is not UTF-8 text (it is full of zero bytes). Save it as UTF-8.")
-    if len(text) < _FEWEST_CHARACTERS:
+    if len(text) < _MIN_CHARACTERS:
         raise ValueError(
-            f"{path} has {len(text)} characters. Give a text of at least {_FEWEST_CHARACTERS:,}."
+            f"{path} has {len(text)} characters. Give a text of at least {_MIN_CHARACTERS:,}."
         )
     return text

@@ -14,10 +14,10 @@ from torch.utils.data import IterableDataset
 
 from nearone.workloads.batches import Collate, Fetch, fetcher
 from nearone.workloads.models import copy_of, gradient_of, in_eval_mode
-from nearone.workloads.randomness import seeded
+from nearone.workloads.seeding import seeded
 
 # What it takes to call a loss clearly above a target, before all its samples are in.
-_FEWEST_SAMPLES_TO_TELL, _FEWEST_BATCHES, _STANDARD_ERRORS = 1024, 4, 4
+_MIN_SAMPLES, _MIN_BATCHES, _STANDARD_ERRORS = 1024, 4, 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -119,12 +119,12 @@ class Workload:
     def evaluate_against(self, model: nn.Module, samples: int | None, target: float) -> float:
         """As `evaluate`, but a loss that is clearly above `target` comes from fewer samples."""
         batches = self.evaluation_batches(self.judged_data, samples)
-        if sum(map(len, batches)) <= _FEWEST_SAMPLES_TO_TELL or len(batches) <= _FEWEST_BATCHES:
+        if sum(map(len, batches)) <= _MIN_SAMPLES or len(batches) <= _MIN_BATCHES:
             return self.evaluate(model, samples)
         with self._measuring(model), torch.no_grad():
             indices = torch.cat(batches)  # the data may be sorted, as by class
             batches = indices[torch.randperm(len(indices))].split(self.eval_batch_size)
-            fewest = max(_FEWEST_SAMPLES_TO_TELL / self.eval_batch_size, _FEWEST_BATCHES)
+            fewest = max(_MIN_SAMPLES / self.eval_batch_size, _MIN_BATCHES)
             losses, total = np.empty(len(batches)), 0.0
             for done, (share, loss) in enumerate(self._losses(model, self.judged_data, batches), 1):
                 losses[done - 1] = value = loss.item()

@@ -57,15 +57,15 @@ def exploding(run: Run) -> list[str]:
     if not layers.names:
         return []
     weights, gradients = layers.norms["weight_norm"], layers.norms["gradient_norm"]
-    blown = ~np.isfinite(weights[:, -1]) | np.isinf(gradients[:, -1])
-    blown |= _have_soared(weights) | _have_soared(gradients)
+    exploded = ~np.isfinite(weights[:, -1]) | np.isinf(gradients[:, -1])
+    exploded |= _far_above_median(weights) | _far_above_median(gradients)
     # A tensor's norm is NaN also if it was never stepped, or if the last window does not list it.
-    blown &= ~(np.isnan(weights[:, -1]) & (layers.norms["moved"][:, -1] == 0))
+    exploded &= ~(np.isnan(weights[:, -1]) & (layers.norms["moved"][:, -1] == 0))
     current = set(layers.last_names)
-    return [name for name in compress(layers.names, blown) if name in current]
+    return [name for name in compress(layers.names, exploded) if name in current]
 
 
-def _have_soared(histories: NDArray[np.float64]) -> NDArray[np.bool_]:
+def _far_above_median(histories: NDArray[np.float64]) -> NDArray[np.bool_]:
     earlier = np.where(histories[:, :-1] > 0, histories[:, :-1], np.nan)
     known = ~np.isnan(earlier).all(axis=1)
     medians = np.full(len(histories), np.inf)

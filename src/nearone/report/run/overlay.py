@@ -18,7 +18,7 @@ Series = dict[str, tuple[Array, ...]]
 """A run's lines in one chart: by name (empty for an only line), steps, values and any errors."""
 
 _DASHES = ("solid", "dash", "dot", "dashdot")
-_MOST_IN_A_LEGEND = 12  # more would crowd out the chart
+_MAX_IN_A_LEGEND = 12  # more would crowd out the chart
 
 
 def overlay(
@@ -41,7 +41,7 @@ def overlay(
         lines,
         span=(min(ends), max(ends)) if ends else None,
         alarms=alarms,
-        legend=any(line.name for line in lines) and len(lines) <= _MOST_IN_A_LEGEND,
+        legend=any(line.name for line in lines) and len(lines) <= _MAX_IN_A_LEGEND,
         **style,
     )
 

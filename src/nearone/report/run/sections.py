@@ -14,7 +14,7 @@ from nearone.report.run.measure_section import measure_section
 from nearone.report.run.overlay import Runs, Series, column, overlay, titled
 from nearone.report.text import listed, number
 
-_MOST_SCHEDULES = 8
+_MAX_SCHEDULES = 8
 _SETTINGS = {"lr": "Learning rate α", "beta1": "β1", "beta2": "β2"}
 _NORMS = {
     "gradient_norm": ("Gradient norm ‖g‖", "Of the minibatch, as the optimizer takes it."),
@@ -51,7 +51,7 @@ def _schedules(runs: Runs) -> Section:
     return Section(
         "Schedules",
         "The values that each step used. Groups with the same schedule share a line. "
-        f"Of more than {_MOST_SCHEDULES} schedules, that many are drawn, evenly spaced.",
+        f"Of more than {_MAX_SCHEDULES} schedules, that many are drawn, evenly spaced.",
         [
             overlay(runs, title, "exact", "", pick(setting), scale="linear")
             for setting, title in _SETTINGS.items()
@@ -65,7 +65,7 @@ def _distinct_schedules(run: Run, setting: str) -> Series:
         if name.startswith(f"{setting}/") and name not in run.logged:
             groups[values.tobytes()].append(name.removeprefix(f"{setting}/"))
     alike = list(groups.values())
-    shown = np.linspace(0, len(alike) - 1, min(len(alike), _MOST_SCHEDULES)).round().astype(int)
+    shown = np.linspace(0, len(alike) - 1, min(len(alike), _MAX_SCHEDULES)).round().astype(int)
     return {
         f"group {listed(same)}" if len(groups) > 1 else "": (
             run.steps["step"],

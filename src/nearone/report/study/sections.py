@@ -13,8 +13,8 @@ from nearone.study import Study
 from nearone.study.claims import LOSSES, MEASURES, TRAINING_LOSSES
 from nearone.study.intervals import Comparison, Interval
 from nearone.study.optimizers import BASELINE
-from nearone.study.search import RATES_TRIED
 from nearone.study.theorems import TheoremCheck
+from nearone.study.tuning import RATES_TRIED
 
 _CONSTANTS = {"D": "D", "D_tilde": "D̃", "G": "G", "B": "B", "M": "M", "v_min": "v*"}
 _CONSTANTS |= {"variance": "σ²", "d": "d"}
@@ -201,35 +201,35 @@ def _rates(study: Study) -> Section:
 
 
 def _optimizers(study: Study) -> Section:
-    entrants = study.optimizers
+    ranked = study.optimizers
     effects = {
-        entrant.name: {"training loss": entrant.training}
-        | ({"validation loss": entrant.validation} if entrant.validation else {})
-        for entrant in entrants
-        if entrant.name != BASELINE
+        method.name: {"training loss": method.training}
+        | ({"validation loss": method.validation} if method.validation else {})
+        for method in ranked
+        if method.name != BASELINE
     }
     names = "training loss", "validation loss"
     ranking = [
         [
-            e.name,
-            number(e.tuned.trial.lr),
-            number(e.training.after.value),
-            effect(e.training) if e.name in effects else "baseline",
+            m.name,
+            number(m.tuned.trial.lr),
+            number(m.training.after.value),
+            effect(m.training) if m.name in effects else "baseline",
         ]
-        for e in entrants
+        for m in ranked
     ]
     held_out = [
         [
-            e.name,
-            estimate(e.validation.after),
-            effect(e.validation) if e.name in effects else "baseline",
+            m.name,
+            estimate(m.validation.after),
+            effect(m.validation) if m.name in effects else "baseline",
         ]
-        for e in entrants
-        if e.validation
+        for m in ranked
+        if m.validation
     ]
     tried = [
-        [e.name, *(f"{number(lr)}: {number(loss)}" for lr, loss in e.tuned.losses.items())]
-        for e in entrants
+        [m.name, *(f"{number(lr)}: {number(loss)}" for lr, loss in m.tuned.losses.items())]
+        for m in ranked
     ]
     against, columns = "against linear decay", ["method", *["rate: loss"] * RATES_TRIED]
     tables = [

@@ -12,7 +12,7 @@ from nearone.study.intervals import Comparison, Interval
 from nearone.study.optimizers import BASELINE
 from nearone.study.theorems import Curve
 
-_SETTLED = 0.1  # of the first ‖∇f‖
+_NEAR_STATIONARY = 0.1  # of the first ‖∇f‖
 
 
 def estimate(interval: Interval | None) -> str:
@@ -67,8 +67,8 @@ def notes(study: Study) -> list[Note]:
 
 
 def _of_claims(study: Study) -> Iterator[Note]:
-    def tally(standings: list[str]) -> str:
-        return ", ".join(f"{count} {name}" for name, count in Counter(standings).most_common())
+    def tally(verdicts: list[str]) -> str:
+        return ", ".join(f"{count} {name}" for name, count in Counter(verdicts).most_common())
 
     changes = study.changes
     yield Note(
@@ -114,7 +114,7 @@ def _theorems(names: list[str]) -> str:
 
 
 def _of_optimizers(study: Study) -> Iterator[Note]:
-    verdicts = [e.training.verdict for e in study.optimizers if e.name != BASELINE]
+    verdicts = [m.training.verdict for m in study.optimizers if m.name != BASELINE]
     yield Note(
         f"Against tuned linear decay, the training loss is lower for {verdicts.count('better')} of "
         f"{len(verdicts)} methods, higher for {verdicts.count('worse')} and unclear for "
@@ -124,7 +124,7 @@ def _of_optimizers(study: Study) -> Iterator[Note]:
 
 def _of_method(study: Study) -> Iterator[Note]:
     names = [change.name for change in study.changes if change.rate_at_edge]
-    names += [entrant.name for entrant in study.optimizers if entrant.tuned.at_edge]
+    names += [method.name for method in study.optimizers if method.tuned.at_edge]
     if names:
         yield Note(
             "The best rate is at the edge of those tried, so a better one may exist, for: "
@@ -137,7 +137,7 @@ def _of_method(study: Study) -> Iterator[Note]:
         f"{number(reference.loss)} and ‖∇f‖ is {number(reference.gradient_norm)}. At the start "
         f"they are {number(reference.start_loss)} and {number(reference.start_gradient_norm)}."
     )
-    if reference.gradient_norm > _SETTLED * reference.start_gradient_norm:
+    if reference.gradient_norm > _NEAR_STATIONARY * reference.start_gradient_norm:
         yield Note(
             "θ* is far from a stationary point, so the measures say little about convergence. The "
             "losses do not depend on it. More --steps or a larger --batch-size may settle it.",

@@ -7,7 +7,7 @@ from typing import Any
 
 from nearone.trials import Result, Runner, Trial, searching
 from nearone.tuning.batch_size.fit import Knee
-from nearone.tuning.batch_size.race import Racer, lowest_loss, steps_to_target
+from nearone.tuning.batch_size.rate import RateTuner, lowest_loss, steps_to_target
 from nearone.tuning.batch_size.result import BatchPoint, CriticalBatchSize, Status
 from nearone.tuning.batch_size.search import FIRST_STEPS, Search
 from nearone.tuning.batch_size.timing import time_steps
@@ -66,13 +66,13 @@ def critical_batch_size(
     )
     require_a_finite_start(workload, template)
     with searching(runner) as runner:
-        racer = Racer(workload, runner)
-        search = Search(racer, template, min_batch_size, largest, repeats)
-        first = search.hunt()
+        tuner = RateTuner(workload, runner)
+        search = Search(tuner, template, min_batch_size, largest, repeats)
+        first = search.reach_target()
         if steps_to_target(first):
-            search.climb(first)
+            search.add_sizes(first)
     fit = search.fit()
-    status, reason = _place_of(fit, search) if search.winners else _why_no_curve(first, racer)
+    status, reason = _status_of(fit, search) if search.reached else _why_no_curve(first, tuner)
     curve, timed_samples = _timed_curve(search)
     return CriticalBatchSize(
         status=status,
@@ -82,7 +82,7 @@ def critical_batch_size(
         curve=curve,
         missed=tuple(sorted(search.missed)),
         fit=fit,
-        samples_used=timed_samples + sum(result.samples_used for result in racer.results),
+        samples_used=timed_samples + sum(result.samples_used for result in tuner.results),
     )
 
 
@@ -103,17 +103,17 @@ def _largest_size(workload: Workload, smallest: int, most: int | None) -> int:
 
 def _timed_curve(search: Search) -> tuple[tuple[BatchPoint, ...], int]:
     """The curve, and the samples spent on timing it."""
-    sizes = sorted(search.winners)
-    trials = [search.winners[size][0].trial for size in sizes]
-    seconds, samples = time_steps(search.racer.workload, trials)
+    sizes = sorted(search.reached)
+    trials = [search.reached[size][0].trial for size in sizes]
+    seconds, samples = time_steps(search.tuner.workload, trials)
     points = zip(sizes, map(search.rate, sizes), map(search.steps, sizes), seconds, strict=True)
     return tuple(BatchPoint(*point) for point in points), samples
 
 
-def _why_no_curve(last: Result, racer: Racer) -> tuple[Status, str]:
-    start, lowest = last.curve[0][1], min(map(lowest_loss, racer.results))
-    if last.diverged and racer.fault:
-        raise ValueError(racer.fault)
+def _why_no_curve(last: Result, tuner: RateTuner) -> tuple[Status, str]:
+    start, lowest = last.curve[0][1], min(map(lowest_loss, tuner.results))
+    if last.diverged and tuner.fault:
+        raise ValueError(tuner.fault)
     if not last.steps and last.diverged:
         raise ValueError(
             "The loss is not finite before the first step. Check the model, the data and the loss."
@@ -130,13 +130,13 @@ def _why_no_curve(last: Result, racer: Racer) -> tuple[Status, str]:
     )
 
 
-def _place_of(knee: Knee | None, search: Search) -> tuple[Status, str]:
+def _status_of(knee: Knee | None, search: Search) -> tuple[Status, str]:
     """A knee outside the measured sizes is an extrapolation, and is not given as a value."""
-    bottom, top = min(search.winners), max(search.winners)
+    bottom, top = min(search.reached), max(search.reached)
     if knee and bottom <= knee.value <= top:
         return "found", ""
     if knee and knee.value > top == search.largest:
-        whole = top == len(search.racer.workload.dataset)
+        whole = top == len(search.tuner.workload.dataset)
         return "beyond", f"The steps still fall steeply at batch {top:,}, " + (
             "the whole data set: the knee lies beyond it, and any batch size uses its samples well."
             if whole
@@ -148,7 +148,7 @@ def _place_of(knee: Knee | None, search: Search) -> tuple[Status, str]:
             + ("Lower min_batch_size, or choose" if bottom > 1 else "Choose")
             + " a lower target_loss."
         )
-    return "unresolved", search.racer.fault or (
+    return "unresolved", search.tuner.fault or (
         "Too few batch sizes reached the target to place the knee. It may be at the edge of what "
         "this model can reach: raise target_loss, or repeats."
     )

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from nearone.trials import Training, Trial
-from nearone.trials.runner import perform
+from nearone.trials.runner import run_trial
 from nearone.workloads.workload import Workload
 
-_FEWEST_STEPS, _MOST_STEPS = 4, 32
+_MIN_STEPS, _MAX_STEPS = 4, 32
 
 
 def time_steps(workload: Workload, trials: list[Trial]) -> tuple[list[float], int]:
@@ -25,14 +25,16 @@ def time_steps(workload: Workload, trials: list[Trial]) -> tuple[list[float], in
         replace(
             trial,
             lr=0.0,  # the same work, and it cannot diverge
-            steps=min(max(largest // trial.batch_size, _FEWEST_STEPS), _MOST_STEPS),
+            steps=min(max(largest // trial.batch_size, _MIN_STEPS), _MAX_STEPS),
             target_loss=None,
             eval_every=None,
             eval_samples=trial.batch_size,
         )
         for trial in trials
     ]
-    seconds = [perform(workload, trial, _step_seconds, torch.get_num_threads()) for trial in short]
+    seconds = [
+        run_trial(workload, trial, _step_seconds, torch.get_num_threads()) for trial in short
+    ]
     return seconds, sum(trial.steps * trial.batch_size for trial in short)
 
 

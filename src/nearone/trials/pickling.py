@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 
-def pack(value: object, what: str, *, same_files: bool = False) -> bytes:
+def dumps(value: object, what: str, *, same_files: bool = False) -> bytes:
     """With `same_files` the reader sees this machine's files, so a mapped array goes by name."""
     stream = io.BytesIO()
     try:
-        _Packer(stream, same_files).dump(value)
+        _Pickler(stream, same_files).dump(value)
     except (TypeError, pickle.PicklingError) as error:
         raise ValueError(
             f"The trial's {what} must pickle, to be sent or kept: {error}. Create that part where "
@@ -26,7 +26,7 @@ def pack(value: object, what: str, *, same_files: bool = False) -> bytes:
     return stream.getvalue()
 
 
-class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, stream: io.BytesIO, same_files: bool) -> None:
         super().__init__(stream)
         self._same_files = same_files

@@ -10,7 +10,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from nearone.workloads import images, synthetic, text
-from nearone.workloads.randomness import seeded
+from nearone.workloads.seeding import seeded
 from nearone.workloads.workload import Workload
 
 BUILT_IN: dict[str, Callable[..., Workload]] = {

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from nearone.study.claims import Change, judge_claims
 from nearone.study.design import Design
-from nearone.study.lab import Lab
-from nearone.study.optimizers import Entrant, rank_optimizers
+from nearone.study.experiments import Lab
+from nearone.study.optimizers import RankedOptimizer, rank_optimizers
 from nearone.study.procedures import Reference
 from nearone.study.theorems import TheoremCheck, check_theorems
 from nearone.trials import Runner, searching
@@ -30,7 +30,7 @@ class Study:
     reference: Reference
     changes: list[Change]
     theorems: list[TheoremCheck]
-    optimizers: list[Entrant]
+    optimizers: list[RankedOptimizer]
     runs: int
     seconds: float
 

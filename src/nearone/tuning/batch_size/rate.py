@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 
 from nearone.trials import Result, Runner, Trial
 from nearone.tuning.lr_search import next_rates
-from nearone.tuning.non_finite import fault_behind
+from nearone.tuning.non_finite import explain_divergence
 from nearone.workloads.workload import Workload
 
 _EVALUATIONS = 16  # in a run of the expected length
-_MOST_MOVES = 12  # halvings or doublings of the rate in one race
+_MAX_ROUNDS = 12  # halvings or doublings of the rate in one race
 
 
 def steps_to_target(result: Result) -> float | None:
@@ -37,7 +37,7 @@ def rank(result: Result) -> tuple[float, float, float]:
 
 
 @dataclass
-class Racer:
+class RateTuner:
     """Runs the races of one search, and keeps every result for the bill.
 
     `fault` says why every rate diverged in the last race where the data or the loss was to blame.
@@ -48,18 +48,18 @@ class Racer:
     results: list[Result] = field(default_factory=list)
     fault: str | None = None
 
-    def race(self, trial: Trial) -> Result:
+    def tune(self, trial: Trial) -> Result:
         """The best result from doubling or halving the trial's rate for as long as that helps."""
         results = self._run([trial])
         # A trial that ends before its first step would do so at any rate.
-        for _ in range(_MOST_MOVES if results[0].steps else 0):
+        for _ in range(_MAX_ROUNDS if results[0].steps else 0):
             if not (rates := next_rates({r.trial.lr: rank(r) for r in results}, factor=2)):
                 break
             # A run that takes more steps than the best so far has lost, so it is stopped there.
             best = min(results, key=rank)
             steps = best.steps if best.status == "reached" else trial.steps
             results += self._run([replace(trial, lr=lr, steps=steps) for lr in rates])
-        self.fault = fault_behind(self.workload, results) or self.fault
+        self.fault = explain_divergence(self.workload, results) or self.fault
         return min(results, key=rank)
 
     def _run(self, trials: list[Trial]) -> list[Result]:

@@ -9,10 +9,10 @@ from statistics import fmean
 from nearone.study import procedures
 from nearone.study.design import Design
 from nearone.study.procedures import Outcome, Reference
-from nearone.study.search import Tuned, search
+from nearone.study.tuning import Tuned, tune_rates
 from nearone.trials import Runner, Training, Trial
 from nearone.workloads import Workload
-from nearone.workloads.randomness import seeded
+from nearone.workloads.seeding import seeded
 
 REFERENCE_STEPS_FACTOR, REFERENCE_BATCH_FACTOR = 8, 4
 
@@ -62,7 +62,9 @@ class Lab:
             steps=REFERENCE_STEPS_FACTOR * trial.steps,
             batch_size=REFERENCE_BATCH_FACTOR * trial.batch_size,
         )
-        (reference,) = self._runner.run(self.workload, [trial], procedures.settle, label="θ*")
+        (reference,) = self._runner.run(
+            self.workload, [trial], procedures.find_reference, label="θ*"
+        )
         if reference is None:
             raise ValueError(
                 f"The run that finds θ* diverged: {trial.steps:,} steps at the rate {trial.lr:g}, "
@@ -78,7 +80,7 @@ class Lab:
             runs = self._run(candidates, self._tuning_seeds, procedures.score, f"{label}, tuning")
             return [fmean(run.training_loss for run in seeds) for seeds in runs]
 
-        return search(trials, losses_of)
+        return tune_rates(trials, losses_of)
 
     def score(self, trials: Sequence[Trial], label: str) -> list[list[Outcome]]:
         """The losses of each trial on each fresh seed."""

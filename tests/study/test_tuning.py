@@ -5,7 +5,7 @@ import math
 import pytest
 
 from nearone.study.design import Design
-from nearone.study.search import RATES_TRIED, search
+from nearone.study.tuning import RATES_TRIED, tune_rates
 
 
 def test_every_method_gets_the_same_trials_and_its_own_best_rate():
@@ -21,7 +21,7 @@ def test_every_method_gets_the_same_trials_and_its_own_best_rate():
         asked.extend(trial.batch_size for trial in trials)
         return list(map(loss, trials))
 
-    found = search([Design(batch_size=size).trial() for size in best], losses_of)
+    found = tune_rates([Design(batch_size=size).trial() for size in best], losses_of)
     assert [asked.count(size) for size in best] == [RATES_TRIED] * 5
     assert [len(tuned.losses) for tuned in found] == [RATES_TRIED] * 5
     assert [tuned.trial.lr for tuned in found] == pytest.approx(

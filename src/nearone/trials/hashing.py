@@ -21,26 +21,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nearone.trials.packing import is_mapped, offset
+from nearone.trials.pickling import is_mapped, offset
 
 # Known by nearone's version however it is installed. Their objects hold compiled code.
-_MACHINERY = ("nearone.kernels", "nearone.monitor", "nearone.optim", "nearone.trials")
+_HASHED_BY_VERSION = ("nearone.kernels", "nearone.monitor", "nearone.optim", "nearone.trials")
 # What Python and pickle note on a class, some of it only once the class has been used.
-_BOOKKEEPING = frozenset(
+_IGNORED_ATTRIBUTES = frozenset(
     {"__dict__", "__weakref__", "__doc__", "__module__", "__slotnames__", "__firstlineno__"}
     | {"__annotations__", "__annotations_cache__", "__annotate_func__", "__dataclass_fields__"}
     | {"_abc_impl"}
 )
 
 
-def digest(*values: object, files: bool = False) -> str:
+def content_hash(*values: object, files: bool = False) -> str:
     """With `files`, a text or path that names a file brings in that file's size and date."""
-    walk = _Walk(files)
-    walk.add(values)
-    return walk.hash.hexdigest()
+    hasher = _Hasher(files)
+    hasher.add(values)
+    return hasher.hash.hexdigest()
 
 
-class _Walk:
+class _Hasher:
     def __init__(self, files: bool) -> None:
         self.hash, self._files = hashlib.sha256(), files
         self._seen: dict[int, tuple[int, object]] = {}  # holds each object, so no id is reused
@@ -65,7 +65,7 @@ class _Walk:
             self._write("tuple", str(len(value)).encode())
             return value  # type: ignore[no-any-return]
         elif kind in (set, frozenset):
-            self._write("set", "".join(sorted(map(digest, value))).encode())
+            self._write("set", "".join(sorted(map(content_hash, value))).encode())
         elif id(value) in self._seen:
             self._write("again", str(self._seen[id(value)][0]).encode())
         else:
@@ -139,7 +139,7 @@ def _code_parts(value: Any) -> tuple[Any, ...] | None:
     if isinstance(value, type):
         if version := _version(value.__module__):
             return value.__module__, value.__qualname__, version
-        members = (item for item in vars(value).items() if item[0] not in _BOOKKEEPING)
+        members = (item for item in vars(value).items() if item[0] not in _IGNORED_ATTRIBUTES)
         return value.__qualname__, value.__bases__, *sorted(members, key=lambda item: item[0])
     return None
 
@@ -194,7 +194,7 @@ def _state_parts(value: Any) -> tuple[Any, ...]:
 def _version(module: str) -> str | None:
     """The version of the installed library that a module is part of. None for the user's own."""
     package = module.partition(".")[0]
-    if module == "nearone" or module.startswith(_MACHINERY):
+    if module == "nearone" or module.startswith(_HASHED_BY_VERSION):
         return metadata.version("nearone")
     loaded = sys.modules.get(package)
     file = getattr(sys.modules.get(module), "__file__", None) or getattr(loaded, "__file__", None)

@@ -24,7 +24,9 @@ class Tuned:
         return self.trial.lr in (min(self.losses), max(self.losses))
 
 
-def search(trials: Sequence[Trial], losses_of: Callable[[list[Trial]], list[float]]) -> list[Tuned]:
+def tune_rates(
+    trials: Sequence[Trial], losses_of: Callable[[list[Trial]], list[float]]
+) -> list[Tuned]:
     """Try whole decades, then twice the two rates around the best. A round covers all `trials`."""
     tried: list[dict[float, float]] = [{} for _ in trials]
     for _ in range(1 + _REFINEMENTS):
