@@ -18,7 +18,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe's encoding may lack a name's letters
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe may be unable to encode β or a name
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments = _parse(list(sys.argv[1:] if argv is None else argv))
@@ -37,7 +37,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, purpose in COMMANDS.items():
         command = commands.add_parser(name, help=purpose, description=purpose)
-        if words[:1] == [name]:  # the others' imports take seconds
+        if words[:1] == [name]:  # import only this command, as torch takes seconds
             module = import_module(f"nearone.cli.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)

@@ -52,7 +52,7 @@ def add_trial_arguments(
 
 
 def check_out(path: Path) -> None:
-    """Fail now, and not after the trials."""
+    """Check that the page can be written, before any time is spent on trials."""
     with writing_out(path):
         check_destination(path)
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -50,7 +50,7 @@ class Chart:
 
     @property
     def weight(self) -> int:
-        """Its share of the points that a page has room for."""
+        """Its share of the points that a page has room for. 0 if it has nothing to draw."""
         return 1
 
 
@@ -90,7 +90,7 @@ class LineChart(Chart):
                 "zeroline": False,
             }
             layout |= {"scattermode": "group", "scattergap": 0.5}  # equal marks side by side
-        elif values.min() == values.max():  # on an axis of its own, 0.999 would read as 1
+        elif values.min() == values.max():  # Plotly would label a constant 0.999 as 1
             layout["yaxis"] |= {"tickvals": rounded(values[:1]), "ticktext": [f"{values[0]:.10g}"]}
         layout["showlegend"] = self.legend
         layout["shapes"] = [vertical_line(step, ALARM, dash="dot") for step in self.alarms]

@@ -11,9 +11,10 @@ from nearone.record import belongs_to_record
 from nearone.report.charts import Chart, Label
 from nearone.report.text import printable
 
-# Plotly's own code takes 5 MB of the page, and a point about 25 bytes.
+# Keeps a page under 10 MB: Plotly's code takes 5 MB, and a point about 25 bytes.
 _POINTS_PER_PAGE = 120_000
 _MAX_POINTS_PER_LINE, _MIN_POINTS_PER_LINE = 2000, 16
+# An earlier page is recognised by this text near its start.
 _SIGNATURE, _HEAD_BYTES = b"nearone</title>", 2**20
 
 

@@ -9,7 +9,7 @@ from nearone.workloads.workload import check_count
 LARGE_BATCH_FACTOR = 8
 
 _LEAST = {
-    "steps": 4 * LARGE_BATCH_FACTOR,  # the large batch at equal samples still has two halves
+    "steps": 4 * LARGE_BATCH_FACTOR,  # so that the large batch's shortened run has 4 steps
     "batch_size": 1,
     "seeds": 2,
     "tuning_seeds": 1,

@@ -1,4 +1,4 @@
-"""`Lab`: a study's runs, all from one start and measured against one θ*."""
+"""`Lab`: runs the experiments of a study."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,9 +18,10 @@ REFERENCE_STEPS_FACTOR, REFERENCE_BATCH_FACTOR = 8, 4
 
 
 class Lab:
-    """The paper's expectations are over the batches, for a given θ_0 and θ*. So are these.
+    """Runs trials from the same initial weights, and measures them against the same θ*.
 
-    θ* has a seed of its own and the searches have theirs, so neither depends on a judged run.
+    Seeds change only the batches, as in the paper's expectations. Finding θ*, tuning and the
+    reported runs each have their own seeds, so that they are independent.
     """
 
     def __init__(self, workload: Workload, design: Design, runner: Runner) -> None:
@@ -92,7 +93,7 @@ class Lab:
 
     @cached_property
     def _observing(self) -> Callable[[Training], Outcome]:
-        """One object for all calls, since a search tells its procedures apart by identity."""
+        """Cached, because the runner recognises a procedure by its identity during a search."""
         return partial(
             procedures.observe,
             reference=self.reference.weights,

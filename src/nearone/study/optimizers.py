@@ -1,4 +1,4 @@
-"""Table 1's optimizers and the theorems' schedules, at equal tuning, against linear decay."""
+"""The optimizers of the paper's Table 1 and its theorems, tuned alike, against linear decay."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -28,7 +28,7 @@ _TABLE_1: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class RankedOptimizer:
-    """A method at its best rate. In each comparison, `before` is the baseline and `after` is it."""
+    """A method at its best rate. Each comparison is from the baseline to this method."""
 
     name: str
     tuned: Tuned

@@ -1,4 +1,8 @@
-"""What a study takes from one run. Each function is a procedure for the trial runner."""
+"""What a study takes from one run. `score`, `observe` and `find_reference` go to `Runner.run`.
+
+A full gradient is too costly for every step. So the steps are cut into consecutive ranges, the
+strata, and one random step of each stands for it.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -98,7 +102,7 @@ def stratum_ends(steps: int, count: int) -> list[int]:
 
 
 def sample_strata(ends: list[int], seed: int) -> list[int]:
-    """Uniform within each stratum, from a stream that is not the batches'."""
+    """One step from each stratum, drawn uniformly and independently of the batches."""
     back = np.random.default_rng([seed, 0, 1]).integers(np.diff(ends, prepend=-1))
     return [end - steps for end, steps in zip(ends, back.tolist(), strict=True)]
 
@@ -106,8 +110,7 @@ def sample_strata(ends: list[int], seed: int) -> list[int]:
 def observe(training: Training, reference: list[Tensor], full_gradients: int) -> Outcome:
     """`score`, and both measures against `reference`.
 
-    The momentum measure is the monitor's, and exact. ∇f costs a pass over the data, so it is taken
-    at one random step of each stratum, which stands for the stratum without bias.
+    The momentum measure is the monitor's, and exact. The gradient measure is an unbiased estimate.
     """
     began = process_time()
     trial, parameters = training.trial, trainable(training.model)
@@ -147,7 +150,7 @@ def observe(training: Training, reference: list[Tensor], full_gradients: int) ->
 
 
 def find_reference(training: Training) -> Reference | None:
-    """Where the run ends; None if it diverges."""
+    """The weights at the end of the run, to serve as θ*. None if it diverges."""
     began = process_time()
 
     def loss_and_gradient_norm() -> tuple[float, float]:
@@ -172,7 +175,7 @@ def _flat(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def _or_stop(training: Training, reading: Callable[[], Value]) -> Value | None:
-    """Some losses raise at a NaN. A fault of their own shows in the run's last evaluation."""
+    """Stop the run if the loss raises. The final evaluation tells a bug from divergence."""
     try:
         return reading()
     except torch.OutOfMemoryError:

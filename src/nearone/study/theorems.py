@@ -17,7 +17,7 @@ from nearone.theory import Constants, Measure, Settings, StepMean, Terms
 from nearone.theory.paper import SINGLE_STEP, first_step
 from nearone.trials import Trial
 
-_FIT_FROM = 0.1  # of the run: Table 2's rates are for large K
+_FIT_FROM = 0.1  # the share of the run left out of the fit, as Table 2's rates are for large K
 
 
 @dataclass(frozen=True)

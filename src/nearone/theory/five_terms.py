@@ -1,8 +1,8 @@
-"""The shape that all six theorems and the general bound share.
+"""The five terms that all six theorems and the general bound are made of.
 
-Each has five terms. The first two come from the steps, the last three from the momentum. The
-momentum bound adds up terms 1, 2, 3, 4 and the gradient bound 1, 2, 3, 5. Every term is a factor
-that depends on the schedule times a scale that depends on the constants alone.
+The first two come from the steps, the last three from the momentum. The momentum bound adds up
+terms 1, 2, 3, 4 and the gradient bound 1, 2, 3, 5. Every term is a factor that depends on the
+schedule times a scale that depends on the constants alone.
 """
 
 from collections.abc import Sequence

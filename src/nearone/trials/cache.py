@@ -25,7 +25,7 @@ _SAMPLES_READ = 1024
 
 
 def fingerprint(workload: Workload) -> str:
-    """A digest of the workload's code and data, and of the model that it builds."""
+    """A hash of the workload's code and data, and of the model that it builds."""
     data = [part for part in (workload.dataset, workload.validation) if part is not None]
     with seeded(0, workload.device):
         model = workload.build()  # its weights may come from a file
@@ -37,7 +37,7 @@ def fingerprint(workload: Workload) -> str:
 
 
 def _sample_hashes(data: Any) -> list[str]:
-    """Samples from all over a data set that may hold them elsewhere than in itself."""
+    """Hashes of evenly spaced samples, for a data set that may load them on demand."""
     whole = data
     while type(whole) is Subset:
         whole = whole.dataset
@@ -55,14 +55,14 @@ class Cache:
         self._memory: dict[str, bytes] = {}
 
     def prepare(self) -> None:
-        """Fail now, and not after the first trial."""
+        """Check that the folder can be written, before any time is spent on a trial."""
         if self._folder:
             with self._writing():
                 self._folder.mkdir(parents=True, exist_ok=True)
                 tempfile.TemporaryFile(dir=self._folder).close()
 
     def load(self, keys: list[str]) -> dict[str, Any]:
-        """Those that it has."""
+        """The cached outcomes among `keys`."""
         found = {}
         for key in keys:
             try:
@@ -103,5 +103,5 @@ class Cache:
 
 
 def _checksum(content: bytes) -> bytes:
-    """A damaged number still unpickles. This follows the pickle, where `loads` ignores it."""
+    """Appended to a pickle, where `loads` ignores it. A damaged number would still unpickle."""
     return b"%08x" % zlib.crc32(content)

@@ -1,4 +1,4 @@
-"""A digest of any Python object's content and code, the same from one process to the next.
+"""A hash of any Python object's content and code, the same from one process to the next.
 
 Pickle will not do: it names a function without its code, and its bytes depend on which equal
 strings happen to be one object.
@@ -23,7 +23,7 @@ from torch import Tensor
 
 from nearone.trials.pickling import is_mapped, offset
 
-# Known by nearone's version however it is installed. Their objects hold compiled code.
+# Hashed by nearone's version even in an editable install, as their objects hold compiled code.
 _HASHED_BY_VERSION = ("nearone.kernels", "nearone.monitor", "nearone.optim", "nearone.trials")
 # What Python and pickle note on a class, some of it only once the class has been used.
 _IGNORED_ATTRIBUTES = frozenset(
@@ -34,7 +34,7 @@ _IGNORED_ATTRIBUTES = frozenset(
 
 
 def content_hash(*values: object, files: bool = False) -> str:
-    """With `files`, a text or path that names a file brings in that file's size and date."""
+    """With `files`, a string that names a file also adds that file's size and date."""
     hasher = _Hasher(files)
     hasher.add(values)
     return hasher.hash.hexdigest()
@@ -47,7 +47,7 @@ class _Hasher:
         self._texts: set[str] = set()
 
     def add(self, value: object) -> None:
-        waiting = [value]  # a large program's calls go deeper than Python can recurse
+        waiting = [value]  # a stack, as references can nest deeper than Python can recurse
         while waiting:
             waiting += reversed(self._visit(waiting.pop()))
 
@@ -59,7 +59,7 @@ class _Hasher:
             if self._files and kind is str and value not in self._texts:
                 self._texts.add(value)  # keys and labels repeat in every sample
                 self._file(value)
-        elif isinstance(value, np.integer | np.float64):  # a rate from logspace is the same rate
+        elif isinstance(value, np.integer | np.float64):  # hashed as the equal Python number
             return (value.item(),)
         elif kind is tuple:
             self._write("tuple", str(len(value)).encode())
@@ -84,7 +84,7 @@ class _Hasher:
 
     def _parts(self, value: Any) -> tuple[Any, ...]:
         if type(value) is list and value and set(map(type, value)) <= {int, float}:
-            self._write("numbers", marshal.dumps(value, 2))  # a split lists millions of indices
+            self._write("numbers", marshal.dumps(value, 2))  # fast, for a Subset's many indices
             return ()
         if type(value) is list:
             return "list", *value
@@ -110,7 +110,7 @@ class _Hasher:
             entries = tensor.detach().to_sparse().coalesce()
             return *about, entries.indices(), entries.values()
         values = tensor.detach()
-        if values.untyped_storage().nbytes() < values.nbytes:  # overlapping windows of a text
+        if values.untyped_storage().nbytes() < values.nbytes:  # overlapping, as from `unfold`
             about += (values.stride(), values.storage_offset())  # type: ignore[assignment]
             size = values.untyped_storage().nbytes() // values.itemsize
             values = values.as_strided((size,), (1,), 0)
@@ -156,7 +156,7 @@ def _function_parts(function: FunctionType) -> tuple[Any, ...]:
     names = sorted(set(_names(function.__code__)))
     used = _named(function.__globals__, names)
     defaults = function.__defaults__, function.__kwdefaults__
-    # Of the user's own modules, imported outside the function or in it, what it names.
+    # Also hash the attributes that it names in the user's own modules, wherever they are imported.
     modules = [*captured, *used.values(), *_named(sys.modules, names).values()]
     reached: dict[str, dict[str, Any]] = {}
     while modules:
@@ -183,7 +183,7 @@ def _state_parts(value: Any) -> tuple[Any, ...]:
     """What pickle would keep of an object, with the code of its class."""
     try:
         reduced = value.__reduce_ex__(4)
-    except Exception:  # a lock or an open file: each kind refuses in its own way
+    except Exception:  # a lock or an open file: the exception's type varies
         return type(value), getattr(value, "name", None), getattr(value, "__dict__", None)
     if isinstance(reduced, str):
         return type(value), reduced, getattr(value, "__wrapped__", None)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 
 def dumps(value: object, what: str, *, same_files: bool = False) -> bytes:
-    """With `same_files` the reader sees this machine's files, so a mapped array goes by name."""
+    """With `same_files`, for a reader on this machine, a memory map is stored as its path."""
     stream = io.BytesIO()
     try:
         _Pickler(stream, same_files).dump(value)

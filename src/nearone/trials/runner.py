@@ -33,7 +33,7 @@ _BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} left{pos
 
 @dataclass(eq=False)
 class _Shared:
-    """What the trials of one call share. Its digest and its pickle each read all the data."""
+    """What the trials of one call share. `key` and `pickled` each read all the data."""
 
     workload: Workload
     procedure: Procedure
@@ -47,7 +47,7 @@ class _Shared:
 
     @cached_property
     def pickled(self) -> NDArray[np.uint8]:
-        """As an array, it is mapped into local workers' memory and sent to a cluster one time."""
+        """An array, because joblib memory-maps arrays for local workers and sends them once."""
         parts = self.workload, self.procedure, self.threads
         return np.frombuffer(dumps(parts, "workload", same_files=self.is_local), np.uint8)
 
@@ -83,6 +83,7 @@ class Runner:
             )
         self.jobs, self.scheduler, self.threads, self.progress = jobs, scheduler, threads, progress
         self._cache = Cache(cache)
+        # `searching` sets these two, so that a search hashes its workload at most once.
         self._reused: dict[tuple[int, int], _Shared] | None = None
         self._keys_by_identity = False
         self._workers = 1
@@ -167,10 +168,10 @@ class Runner:
             return
         import joblib  # type: ignore[import-untyped]
 
-        # An idle worker is a process all the same. Their number never falls, which would restart
-        # the others.
+        # Start no more processes than trials, but never fewer than before: joblib would restart
+        # the pool.
         self._workers = max(self._workers, min(joblib.effective_n_jobs(self.jobs), len(trials)))
-        pickled = shared.pickled  # first: under Dask, joblib waits forever for what will not pickle
+        pickled = shared.pickled  # fails early; under Dask, joblib hangs on what will not pickle
         with _cluster(self.scheduler):
             jobs = self._workers if shared.is_local else -1
             parallel = joblib.Parallel(jobs, return_as="generator_unordered", batch_size=1)
@@ -187,9 +188,9 @@ class Runner:
 
 @contextmanager
 def searching(runner: Runner | None) -> Iterator[Runner]:
-    """The runner for one search, during which no workload changes, so that each is read once.
+    """Hash each workload once for the whole block, in which it must not change.
 
-    None gives a runner that ends with the search, and so need not read them at all.
+    None gives a new runner whose results last only for the block, so it hashes no workload.
     """
     if runner is None:
         runner = Runner()
@@ -202,7 +203,7 @@ def searching(runner: Runner | None) -> Iterator[Runner]:
 
 
 def _canonical(trial: Trial) -> Trial:
-    """Equal trials in one spelling."""
+    """The trial in a standard form, so that equal trials get equal cache keys."""
     betas = trial.betas and (float(trial.betas[0]), float(trial.betas[1]))
     keywords = dict(sorted(trial.keywords.items()))
     return replace(trial, lr=float(trial.lr), betas=betas, keywords=keywords)
@@ -220,7 +221,7 @@ def run_trial(
     threads: int,
     report: Callable[[int], None] | None = None,
 ) -> Any:
-    """One trial in this process, under its seed, past any cache."""
+    """Run one trial in this process, under its seed, without the cache."""
     with _ONE_AT_A_TIME, seeded(trial.seed, workload.device):
         before = torch.get_num_threads()
         torch.set_num_threads(threads)

@@ -16,7 +16,7 @@ from nearone.workloads.workload import Workload, trainable
 Status = Literal["finished", "reached", "diverged", "stopped"]
 Hook = Callable[[int, Tensor], object]
 
-CHECK_EVERY = 16  # between reports of progress, and between waits for an accelerator's loss
+CHECK_EVERY = 16  # steps between progress reports, and between checks of a loss on an accelerator
 # What a loss may raise at a NaN: from torch's checks, an `assert`, or NumPy's or Python's math.
 NAN_ERRORS = (RuntimeError, ValueError, AssertionError, ArithmeticError)
 
@@ -100,7 +100,7 @@ class Training:
             if loss is None or ((on_cpu or due) and not math.isfinite(loss.item())):
                 self._diverge()
                 return
-            for parameter in parameters:  # zero_grad's bookkeeping shows on a small model
+            for parameter in parameters:  # faster than zero_grad on a small model
                 parameter.grad = None
             if step or loss.requires_grad:
                 loss.backward()
@@ -121,7 +121,7 @@ class Training:
                 self._report(self.steps)
 
     def _batch_loss(self, batch: Any) -> Tensor | None:
-        """None if the weights are past giving one."""
+        """The batch's loss, or None if computing it raised because training has diverged."""
         try:
             return self.workload.loss_of(self.model, batch)
         except NAN_ERRORS as error:
@@ -151,7 +151,7 @@ class Training:
     def _raise_unless_diverged(
         self, error: Exception, attempt: Callable[[nn.Module], object]
     ) -> None:
-        """Some losses raise at a NaN. That is divergence if a new model passes the same call."""
+        """An error from the loss counts as divergence only if an untrained model has none."""
         if not self.steps or isinstance(error, torch.OutOfMemoryError):
             raise error
         attempt(self.workload.build())

@@ -15,7 +15,7 @@ from nearone.workloads.workload import check_count
 
 Confidence = Literal["high", "medium", "low"]
 
-_FARTHEST_CARRY = 16
+_MAX_BATCH_RATIO = 16  # advice scaled further than this has low confidence
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Advice:
         steps = max(round(trial.steps / ratio), 1)
         warmup = trial.warmup * steps // trial.steps
         lr = rounded(trial.lr * growth)
-        is_far = max(ratio, 1 / ratio) > _FARTHEST_CARRY
+        is_far = max(ratio, 1 / ratio) > _MAX_BATCH_RATIO
         note = (
             f"Carried from batches of {trial.batch_size:,} by a scaling rule, not probed. The rule "
             "holds below the critical batch size; beyond it this rate is too high."

@@ -25,8 +25,8 @@ from nearone.workloads.workload import Workload, check_count, check_workload, tr
 
 _GROUPS = 512  # enough for σ² to 6%, even if all the noise lies along one direction
 _MIN_SAMPLES, _MIN_GROUPS = 16, 8
-_NORMALISED_TOGETHER = 32  # a usual batch, where batch normalisation sees a group as one
-_RESOLVED_AT = 2.0  # standard errors above zero
+_NORMALISED_TOGETHER = 32  # the group size under batch normalisation: a usual batch
+_RESOLVED_AT = 2.0  # the standard errors by which ‖∇f‖² must exceed zero
 _ROUNDING = 1e-6  # what float32 leaves of gradients that cancel, relative to their size
 
 
@@ -165,7 +165,7 @@ def _real(gradient: Tensor) -> Tensor:
 
 
 def _estimate(gradients: Iterable[tuple[int, Tensor]], population: float) -> GradientNoise:
-    """From each group's size and mean gradient. In place: a new vector costs more than a group."""
+    """From each group's size and mean gradient, which it overwrites to save allocations."""
     variances, projections = [], []
     mean, used = torch.zeros(()), 0
     for size, gradient in gradients:
@@ -184,7 +184,8 @@ def _estimate(gradients: Iterable[tuple[int, Tensor]], population: float) -> Gra
         used += size
         mean.add_(change, alpha=size / used)
     groups, variance = len(variances) + 1, fmean(variances)
-    # ‖ḡ‖² errs by twice the error of ḡ along ḡ. The later groups show that against a settled mean.
+    # The error of ‖ḡ‖² is twice that of g·ḡ. Only the later groups are used to estimate it,
+    # because the running mean that the earlier ones were projected on was still noisy.
     along = stdev(projections[groups // 2 :]) / math.sqrt(groups)
     return GradientNoise(
         variance=variance * (1 - 1 / population),

@@ -1,6 +1,6 @@
 """Telling a loss that no rate can keep finite from a rate that is too high.
 
-The witness is the untrained model: what it cannot take is the fault of the data or the loss.
+If even the untrained model gives NaN or infinity on a batch, the data or the loss is at fault.
 """
 
 import math
@@ -40,7 +40,7 @@ def explain_divergence(workload: Workload, results: Sequence[Result]) -> str | N
     last = max(results, key=lambda result: result.steps)
     taken = islice(batch_indices(len(workload.dataset), last.trial), last.steps + 1)
     with seeded(last.trial.seed, workload.device):
-        # A bad gradient shows a step later, and on an accelerator at the next look.
+        # The bad batch may be an earlier one: on an accelerator not every loss is checked.
         suspects = deque(taken, maxlen=CHECK_EVERY + 1)
         return _fault(workload, workload.build(), workload.dataset, reversed(suspects))
 
@@ -79,7 +79,7 @@ def _fault(
 
 
 def _named(data: Any, index: int) -> str:
-    """By its place in the whole data set, as a split's own order is seldom known."""
+    """A sample by its index in the whole data set, as users seldom know a split's order."""
     name = "sample {}"
     while isinstance(data, Subset):
         data, index, name = data.dataset, int(data.indices[index]), "sample {} (before any split)"

@@ -18,10 +18,10 @@ def rounded(lr: float) -> float:
 
 @dataclass
 class Sweep:
-    """Probes that differ only in rate and seed. Each is the whole run, with its schedule squeezed.
+    """Shortened runs, with schedules shortened to match, that differ only in rate and seed.
 
     Attributes:
-        purpose: what it is to find out, for people.
+        purpose: its title in progress bars and reports.
         results: of every probe so far.
     """
 
@@ -37,12 +37,12 @@ class Sweep:
         return sorted({result.trial.seed for result in self.results})
 
     def of_seed(self, seed: int | None = None) -> list[Result]:
-        """By default those of the first."""
+        """The results on one seed, by default the first."""
         seed = self.seeds[0] if seed is None else seed
         return [result for result in self.results if result.trial.seed == seed]
 
     def losses(self, seed: int | None = None) -> dict[float, float]:
-        """By rising rate."""
+        """The loss at each rate on one seed, from the lowest rate up."""
         return dict(sorted((result.trial.lr, result.loss) for result in self.of_seed(seed)))
 
     def best(self, seed: int | None = None) -> float:
@@ -56,8 +56,8 @@ class Sweep:
             return best
         left, right = math.log(best / below), math.log(above / best)
         fall, rise = (losses[below] - losses[best]) / left, (losses[above] - losses[best]) / right
-        # A parabola's slope at the middle of each gap is that gap's. Beside a divergence this
-        # gives the middle of the lower gap, which is the safe side.
+        # A parabola's slope is linear, and equals each secant's at the secant's middle. If the
+        # higher rate diverged, the zero falls at the middle of the lower one, the safe side.
         share = fall / (fall + rise) if math.isfinite(fall) else 0.5
         return best * math.exp(share * (left + right) / 2 - left / 2)
 
@@ -67,7 +67,7 @@ class Sweep:
 
 @dataclass
 class Prober:
-    """Runs probes of one run, and never more steps in all than that run has."""
+    """Runs the probes for `run`, on a budget of as many steps as `run` has."""
 
     run: Trial
     runner: Runner
@@ -79,6 +79,7 @@ class Prober:
     def probe(
         self, sweep: Sweep, workload: Workload, steps: int, rates: Iterable[float], repeat: int = 0
     ) -> None:
+        """Add probes of `steps` steps to the sweep. `repeat` is added to the run's seed."""
         warmup = self.run.warmup * steps // self.run.steps
         short = replace(self.run, steps=steps, warmup=warmup, seed=self.run.seed + repeat)
         trials = [replace(short, lr=rounded(rate)) for rate in rates]
@@ -90,11 +91,11 @@ class Prober:
             raise ValueError(fault)
 
     def widen(
-        self, sweep: Sweep, workload: Workload, factor: float, keep: int = 0, repeat: int = 0
+        self, sweep: Sweep, workload: Workload, factor: float, reserve: int = 0, repeat: int = 0
     ) -> None:
-        """While the best probe is at an edge, add one beyond it. `keep` steps stay unspent."""
+        """While the best probe is at an edge, add one beyond it. `reserve` steps stay unspent."""
         seed = self.run.seed + repeat
-        while self.affords(sweep.steps + keep):
+        while self.affords(sweep.steps + reserve):
             # A probe that diverges at once costs no steps, so the budget alone may never end this.
             rates = [lr for lr in next_rates(sweep.losses(seed), factor) if 1e-12 < lr < 1e12]
             if not rates:

@@ -1,10 +1,12 @@
 """`advise`: the learning rate for a run, from probes that together cost no more than that run.
 
-1. Scouts, a twentieth of the run each and a factor 4 apart, find the order of magnitude.
-2. Probes of a tenth, a factor 2 apart, find the best rate there.
+A probe is the run shortened, at one rate.
+
+1. A coarse sweep, with probes 1/20 as long and a factor 4 apart, finds the order of magnitude.
+2. A fine sweep, with probes 1/10 as long and a factor 2 apart, finds the best rate there.
 3. A run of many epochs can overfit where its probes cannot. So probes on a tenth of the data, which
    make as many epochs as the run, may lower the rate.
-4. What is left repeats the deciding probes on another seed.
+4. Any budget that is left repeats the deciding probes on another seed.
 """
 
 import math
@@ -23,7 +25,7 @@ from nearone.tuning.probes import Prober, Sweep, rounded
 from nearone.workloads.workload import Workload, check_count, check_workload
 
 _COARSE_PER_RUN, _FINE_PER_RUN = 20, 10
-# A run's best rate over that of a probe a tenth as long was 0.5 to 1.2 on the design workloads.
+# Longer runs prefer lower rates. Measured, a run's best is 0.5 to 1.2 times its fine sweep's.
 _LENGTH_CORRECTION = 0.7
 _MANY_EPOCHS = 4
 _MIN_SAMPLES_TO_SPLIT = 100
@@ -105,7 +107,7 @@ def _search(prober: Prober, workload: Workload) -> tuple[list[Sweep], Sweep]:
     length = run.steps // _FINE_PER_RUN
     coarse = Sweep("Coarse sweep")
     prober.probe(coarse, workload, run.steps // _COARSE_PER_RUN, [run.lr * 4**k for k in range(3)])
-    prober.widen(coarse, workload, 4, keep=4 * length)
+    prober.widen(coarse, workload, 4, reserve=4 * length)
     _require_a_finite_loss(coarse.results)
 
     fine, centre = Sweep("Fine sweep"), coarse.optimum()
@@ -120,7 +122,7 @@ def _search(prober: Prober, workload: Workload) -> tuple[list[Sweep], Sweep]:
         prober.probe(small, subset, length, [centre / 3, centre])
         if small.best() < rounded(centre):
             prober.widen(small, subset, 3)
-        elif prober.affords(length):  # it can only lower the rate, so one above is enough
+        elif prober.affords(length):  # this sweep can only lower the rate, so go no higher
             prober.probe(small, subset, length, [centre * 3])
         sweeps.append(small)
         if small.optimum() < rounded(centre) and math.isfinite(small.losses()[small.best()]):
@@ -162,7 +164,7 @@ def _require_a_finite_loss(results: list[Result]) -> None:
 
 
 def _common_length(results: list[Result]) -> int | None:
-    """The steps that they all took. Rates that are too high do not diverge in step."""
+    """The steps taken, if equal for all. Divergence at one step is not caused by the rate."""
     ends = {result.steps for result in results}
     return ends.pop() if len(ends) == 1 else None
 

@@ -32,7 +32,7 @@ def fetcher(dataset: Any, collate: Collate | None, device: torch.device) -> Fetc
 
 
 def _chosen(subset: Any, indices: Tensor, size: int) -> Tensor:
-    """A batch at a time: turning a split's list of millions into a tensor outlasts a trial."""
+    """A Subset's indices for one batch. Converting all of them can take longer than a trial."""
     if isinstance(subset, Tensor):
         return subset[indices].cpu().long() % size
     return torch.from_numpy(np.array([subset[i] for i in indices.tolist()], np.int64) % size)

@@ -16,7 +16,8 @@ from nearone.workloads.batches import Collate, Fetch, fetcher
 from nearone.workloads.models import copy_of, gradient_of, in_eval_mode
 from nearone.workloads.seeding import seeded
 
-# What it takes to call a loss clearly above a target, before all its samples are in.
+# An evaluation may stop early after this many samples and batches, if its mean loss is this many
+# standard errors above the target.
 _MIN_SAMPLES, _MIN_BATCHES, _STANDARD_ERRORS = 1024, 4, 4
 
 
@@ -162,7 +163,7 @@ class Workload:
 
     @contextmanager
     def _measuring(self, model: nn.Module) -> Iterator[None]:
-        """Neither the mode nor a random draw of a measurement may reach the training."""
+        """Eval mode and a fixed seed, both undone afterwards so that training is unaffected."""
         with seeded(0, self.device), in_eval_mode(model):
             yield
 

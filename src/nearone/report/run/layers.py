@@ -25,7 +25,7 @@ class Layers:
 
 
 def distinct_names(window: dict[str, Any]) -> list[str]:
-    """The window's tensors. Two models under one optimizer may share a name, so repeats count."""
+    """The window's tensor names, with repeats numbered: one optimizer may train two models."""
     names: list[str] = window["layers"]["name"]
     if len(set(names)) == len(names):
         return names

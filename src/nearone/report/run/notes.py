@@ -64,7 +64,7 @@ def _events(run: Run) -> Iterator[Note]:
 
 def _gaps(run: Run) -> Iterator[Note]:
     steps = run.steps["step"]
-    # A file of steps that was cut short or lost ends before the windows do.
+    # If the file of steps was cut short or lost, only the windows show where the run ended.
     ends = [*steps[-1:], *(window["step"] for window in run.windows[-1:])]
     first = steps[0] if len(steps) else run.windows[0]["first_step"]
     if missing := int(max(ends) - first) + 1 - len(steps):

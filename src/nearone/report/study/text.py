@@ -12,7 +12,7 @@ from nearone.study.intervals import Comparison, Interval
 from nearone.study.optimizers import BASELINE
 from nearone.study.theorems import Curve
 
-_NEAR_STATIONARY = 0.1  # of the first ‖∇f‖
+_NEAR_STATIONARY = 0.1  # the largest ‖∇f‖ at θ* without a warning, as a share of the initial one
 
 
 def estimate(interval: Interval | None) -> str:

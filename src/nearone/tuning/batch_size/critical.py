@@ -62,7 +62,7 @@ def critical_batch_size(
         eval_every=1,
         eval_samples=eval_samples,
         target_loss=float(target_loss),
-        rough_above_target=True,  # evaluations cost many times what the short races train on
+        rough_above_target=True,  # these trials are short, so evaluations are most of the time
     )
     require_a_finite_start(workload, template)
     with searching(runner) as runner:

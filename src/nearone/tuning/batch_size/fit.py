@@ -13,7 +13,7 @@ import numpy as np
 from nearone.tuning.student_t import critical_t
 
 CONFIDENCE = 0.9
-_REACH = 8  # octaves beyond the measured sizes, past which the curves are all alike
+_MARGIN = 8  # octaves scanned beyond the measured sizes; knees further out all fit alike
 _POINTS_PER_OCTAVE = 64
 # Three or four points say little about their own scatter, so it is pooled with a typical one.
 _TYPICAL_SCATTER, _TYPICAL_WEIGHT = 0.15, 4
@@ -36,7 +36,7 @@ def fit_knee(points: Iterable[tuple[int, float]]) -> Knee:
     """From pairs of a batch size and its steps, at two or more sizes."""
     sizes, steps = np.array(list(points), dtype=float).T
     octaves = np.arange(
-        math.log2(sizes.min()) - _REACH, math.log2(sizes.max()) + _REACH, 1 / _POINTS_PER_OCTAVE
+        math.log2(sizes.min()) - _MARGIN, math.log2(sizes.max()) + _MARGIN, 1 / _POINTS_PER_OCTAVE
     )
     knees = 2**octaves
     log_fewest = np.log(steps) - np.log1p(knees[:, None] / sizes)

@@ -1,4 +1,4 @@
-"""Racing learning rates to a target loss, at one batch size."""
+"""The learning rate that reaches a target loss soonest, at one batch size."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -9,7 +9,7 @@ from nearone.tuning.non_finite import explain_divergence
 from nearone.workloads.workload import Workload
 
 _EVALUATIONS = 16  # in a run of the expected length
-_MAX_ROUNDS = 12  # halvings or doublings of the rate in one race
+_MAX_ROUNDS = 12  # halvings or doublings of the rate at one batch size
 
 
 def steps_to_target(result: Result) -> float | None:
@@ -26,21 +26,23 @@ def lowest_loss(result: Result) -> float:
 
 
 def evaluation_interval(expected_steps: float) -> int:
-    """A noisy loss looked at more often dips below a target sooner, so all sizes get as many."""
+    """All sizes get equally many evaluations, as more would catch a noisy loss's dips sooner."""
     return max(round(expected_steps / _EVALUATIONS), 1)
 
 
 def rank(result: Result) -> tuple[float, float, float]:
-    """Sooner is better, then nearer. Rates that gain nothing at all tie, and the lower wins."""
+    """A sort key, best first: by steps to the target, then by lowest loss, then by rate."""
     steps = steps_to_target(result)
     return math.inf if steps is None else steps, lowest_loss(result), result.trial.lr
 
 
 @dataclass
 class RateTuner:
-    """Runs the races of one search, and keeps every result for the bill.
+    """Tunes the rate for each batch size of one search.
 
-    `fault` says why every rate diverged in the last race where the data or the loss was to blame.
+    Attributes:
+        results: of every trial, to count the samples used.
+        fault: the latest explanation of why every rate diverged, if the data or the loss did it.
     """
 
     workload: Workload

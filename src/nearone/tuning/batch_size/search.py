@@ -15,17 +15,17 @@ from nearone.tuning.batch_size.rate import (
 
 FIRST_STEPS = 32
 _FIRST_BATCH = 4
-# Samples are what a search pays, and below the knee a smaller batch takes no more of them.
+# The first runs are long, with small batches: below the knee those need no more samples in all.
 _STEPS_OVER_BATCH = 16
 _SIZE_RATIO = 4  # the widest ratio of neighbouring sizes
-# How far past the knee the ladder goes. A size above costs in proportion, and one below does not.
+# Sizes go to these factors above and below the knee. Only those above it cost more samples.
 _ABOVE, _BELOW = 2, 3
-_PATIENCE = (2, 8)  # a race's length over the expected steps, and that of a second attempt
+_PATIENCE = (2, 8)  # the step limit as a multiple of the expected steps: first try, and retry
 
 
 @dataclass
 class Search:
-    """The state of one search. `template` holds all that its trials share."""
+    """The state of one search. `template` has the trials' common settings and the most steps."""
 
     tuner: RateTuner
     template: Trial
@@ -37,14 +37,14 @@ class Search:
     missed: list[int] = field(default_factory=list)
 
     def reach_target(self) -> Result:
-        """Race with twice the steps and twice the batch each round, until some rate gets there."""
+        """Double the steps and the batch each round, until some rate reaches the target."""
         lr, steps = self.template.optimizer_default("lr"), FIRST_STEPS
         while True:
             size = self._allowed(max(steps // _STEPS_OVER_BATCH, _FIRST_BATCH))
             best = self._tune(size, lr, steps / 2, steps, self.template.seed)
             if best.status == "reached" or not best.steps or steps >= self.template.steps:
                 return best
-            if lowest_loss(best) < best.curve[0][1]:  # a round without gain says nothing of rates
+            if lowest_loss(best) < best.curve[0][1]:  # else no rate helped, and none is best
                 lr = best.trial.lr
             steps = min(2 * steps, self.template.steps)
 
@@ -83,7 +83,7 @@ class Search:
         return list(filter(None, map(steps_to_target, self.reached[size])))
 
     def _working_knee(self) -> Knee:
-        """The fit, or while there is only one size, a guess that the knee is a rung above it."""
+        """The fit, or while there is only one size, a guess that the knee lies above it."""
         size = min(self.reached)
         guess = Knee(_SIZE_RATIO * size, 0, math.inf, self.steps(size) / (1 + _SIZE_RATIO))
         return self.fit() or guess
@@ -103,7 +103,7 @@ class Search:
         return min(max(size, self.smallest), self.largest)
 
     def _measure(self, size: int, lr: float, expected: float, seeds: range) -> list[Result]:
-        """The winner on each seed that reaches the target."""
+        """The result at the best rate, for each seed that reaches the target."""
         reached = []
         for seed in seeds:
             for patience in _PATIENCE:

@@ -1,6 +1,6 @@
-"""The wall time of a step, here and now.
+"""The wall time of a training step on this machine.
 
-A search's own trials cannot say: they may come from a cache, a cluster or a crowded pool.
+The search's own trials are not timed, as they may be cached, remote or competing for cores.
 """
 
 from dataclasses import replace
