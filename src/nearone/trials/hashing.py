@@ -23,8 +23,9 @@ from torch import Tensor
 
 from nearone.trials.pickling import is_mapped, offset
 
-# Hashed by nearone's version even in an editable install, as their objects hold compiled code.
-_HASHED_BY_VERSION = ("nearone.kernels", "nearone.monitor", "nearone.optim", "nearone.trials")
+# In an editable install these are hashed as a user's code is. The rest of nearone always goes by
+# its version, as optimizers and monitors hold compiled code.
+_HASHED_BY_CODE = ("nearone.workloads", "nearone.study")
 # What Python and pickle note on a class, some of it only once the class has been used.
 _IGNORED_ATTRIBUTES = frozenset(
     {"__dict__", "__weakref__", "__doc__", "__module__", "__slotnames__", "__firstlineno__"}
@@ -194,7 +195,7 @@ def _state_parts(value: Any) -> tuple[Any, ...]:
 def _version(module: str) -> str | None:
     """The version of the installed library that a module is part of. None for the user's own."""
     package = module.partition(".")[0]
-    if module == "nearone" or module.startswith(_HASHED_BY_VERSION):
+    if package == "nearone" and not module.startswith(_HASHED_BY_CODE):
         return metadata.version("nearone")
     loaded = sys.modules.get(package)
     file = getattr(sys.modules.get(module), "__file__", None) or getattr(loaded, "__file__", None)
