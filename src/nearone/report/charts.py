@@ -3,7 +3,7 @@
 import html
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -63,6 +63,8 @@ class LineChart(Chart):
     span: tuple[int, int] | None = None
     alarms: Sequence[float] = ()  # each gets a red vertical line
     legend: bool = True
+    height: int = 300
+    x_axis: Figure = field(default_factory=dict)  # overrides Plotly's settings for that axis
 
     def __post_init__(self) -> None:
         self.lines = [line for line in self.lines if np.isfinite(line.values).any()]
@@ -76,7 +78,8 @@ class LineChart(Chart):
         values = np.concatenate([line.values[np.isfinite(line.values)] for line in self.lines])
         traces.sort(key=lambda trace: trace.get("opacity", 1))  # the faint ones go underneath
         is_log = self.scale == "log" or (self.scale == "auto" and _spans_decades(values))
-        layout = layout_for(300, x={"title": {"text": "step", "standoff": 6}}, y=axis_scale(is_log))
+        x_axis = {"title": {"text": "step", "standoff": 6}} | self.x_axis
+        layout = layout_for(self.height, x_axis, axis_scale(is_log))
         if self.span:
             first, last = self.span
             margin = max((last - first) / 50, 0.5)

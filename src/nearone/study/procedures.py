@@ -72,25 +72,23 @@ def score(training: Training, before_step: Hook | None = None) -> Outcome:
     due = {
         trial.steps - 1 - trial.steps * i // (10 * _LOSS_READINGS) for i in range(_LOSS_READINGS)
     }
-    readings: dict[bool, list[float]] = {True: [], False: []}
+    losses: list[float] = []
+    held_out: list[float] = []
 
     def read() -> None:
-        for on_training in (True,) if workload.validation is None else (True, False):
-            loss = workload.evaluate(training.model, trial.eval_samples, training=on_training)
-            readings[on_training].append(loss)
+        losses.append(workload.evaluate(training.model, trial.eval_samples, training=True))
+        if workload.validation is not None:
+            held_out.append(workload.evaluate(training.model, trial.eval_samples))
 
     def after_step(step: int, _: Tensor) -> None:
         if step in due:
             _or_stop(training, read)
 
     finished = training.run(before_step, after_step).status == "finished"
-    finite = finished and all(map(math.isfinite, readings[True] + readings[False]))
-
-    def loss(on_training: bool) -> float:
-        return fmean(readings[on_training]) if finite else math.inf
-
-    validation = None if workload.validation is None else loss(False)
-    return Outcome(loss(True), validation, process_time() - began)
+    if not finished or not all(map(math.isfinite, losses + held_out)):
+        losses = held_out = [math.inf]
+    validation = None if workload.validation is None else fmean(held_out)
+    return Outcome(fmean(losses), validation, process_time() - began)
 
 
 def stratum_ends(steps: int, count: int) -> list[int]:
@@ -151,12 +149,10 @@ def observe(training: Training, reference: list[Tensor], full_gradients: int) ->
 
 def find_reference(training: Training) -> Reference | None:
     """The weights at the end of the run, to serve as θ*. None if it diverges."""
-    began = process_time()
+    began, samples = process_time(), training.trial.eval_samples
 
     def loss_and_gradient_norm() -> tuple[float, float]:
-        loss = training.workload.evaluate(
-            training.model, training.trial.eval_samples, training=True
-        )
+        loss = training.workload.evaluate(training.model, samples, training=True)
         return loss, _flat(_full_gradient(training)).norm().item()
 
     start = loss_and_gradient_norm()

@@ -1,13 +1,11 @@
-"""The two kinds of chart that only a study needs."""
+"""The chart of estimates with their intervals."""
 
-import math
 from dataclasses import dataclass
 
 from nearone.report.charts import (
     INK,
     Chart,
     Figure,
-    LineChart,
     axis_scale,
     chart_text,
     colour,
@@ -76,21 +74,3 @@ class IntervalChart(Chart):
             "mode": "markers",
             "marker": {"color": colour(index), "size": 6, "symbol": _SYMBOLS[index]},
         }
-
-
-@dataclass
-class PowerLawChart(LineChart):
-    """Both axes are logarithmic, so that K^-p is a straight line."""
-
-    def __post_init__(self) -> None:
-        for line in self.lines:
-            line.values[line.values <= 0] = math.nan
-        self.scale = "log"
-        super().__post_init__()
-
-    def figure(self, points: int) -> Figure:
-        figure = super().figure(points)
-        figure["layout"]["xaxis"] |= {"type": "log", "dtick": 1}
-        figure["layout"]["xaxis"]["title"]["text"] = "K"
-        figure["layout"]["height"] += 40  # its legend is long
-        return figure

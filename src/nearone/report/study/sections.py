@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from nearone.report.charts import Chart, Line, colour
+from nearone.report.charts import Chart, Line, LineChart, colour
 from nearone.report.page import Section, Table
-from nearone.report.study.charts import IntervalChart, PowerLawChart
+from nearone.report.study.charts import IntervalChart
 from nearone.report.study.text import bound_verdict, effect, estimate, size
 from nearone.report.text import number
 from nearone.study import Study
@@ -111,7 +111,12 @@ def _theorem_chart(check: TheoremCheck) -> Chart:
     infinite = check.constants and check.constants.v_min == 0
     caption = "v* = 0 makes the theorem infinite. " if infinite else ""
     caption += "Means up to step K, where positive. Bounds are at plug-in constants."
-    return PowerLawChart(f"Theorem {check.name}", "estimate", caption, lines)
+    for line in lines:
+        line.values[line.values <= 0] = np.nan
+    # On two log axes, K^-p is a straight line.
+    x_axis = {"title": {"text": "K", "standoff": 6}, "type": "log", "dtick": 1}
+    title = f"Theorem {check.name}"
+    return LineChart(title, "estimate", caption, lines, scale="log", height=340, x_axis=x_axis)
 
 
 def _theorems(study: Study) -> Section:
