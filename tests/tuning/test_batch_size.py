@@ -12,9 +12,9 @@ from torch.utils.data import TensorDataset
 
 import nearone
 from nearone.trials import Result, Runner, Trial
-from nearone.tuning import batch_size_clock
-from nearone.tuning.batch_size_fit import fit_knee
-from nearone.tuning.batch_size_race import Racer, steps_to_target
+from nearone.tuning.batch_size import timing
+from nearone.tuning.batch_size.fit import fit_knee
+from nearone.tuning.batch_size.rate import RateTuner, steps_to_target
 
 DIMENSION = 128
 CURVATURE = np.logspace(-1.5, 0, DIMENSION)
@@ -34,8 +34,8 @@ def quadratic(samples=4096, noise=NOISE, scale=1.0):
     """Every sample adds fresh noise to the gradient, as augmentation would."""
 
     def loss(model, batch):
-        spread = noise / math.sqrt(len(batch[0])) if model.training else 0.0
-        slope = model.curvature * model.weights / 2 + spread * torch.randn(DIMENSION)
+        deviation = noise / math.sqrt(len(batch[0])) if model.training else 0.0
+        slope = model.curvature * model.weights / 2 + deviation * torch.randn(DIMENSION)
         return slope @ model.weights
 
     data = TensorDataset(torch.zeros(samples))
@@ -130,7 +130,7 @@ def test_counts_every_sample_that_it_trains_on():
     assert search(replace(plain, loss=counting), 3.0).samples_used == sum(counts)
 
 
-def test_races_far_from_the_target_evaluate_on_fewer_samples():
+def test_trials_far_from_the_target_evaluate_on_fewer_samples():
     plain, counts = quadratic(), []
 
     def counting(model, batch):
@@ -158,7 +158,7 @@ def test_the_fastest_batch_follows_the_clock(overhead, each, monkeypatch):
         clock[0] += overhead + each * len(batch[0])
         return plain.loss(model, batch)
 
-    monkeypatch.setattr(batch_size_clock, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(timing, "perf_counter", lambda: clock[0])
     result = search(replace(plain, loss=ticking))
     best = math.sqrt(result.value * overhead / each) if each else result.curve[-1].batch_size
     assert abs(math.log2(result.fastest / best)) <= 0.5
@@ -252,17 +252,17 @@ def test_the_target_is_for_the_validation_loss():
     assert (result.status, result.judged_on) == ("unreached", "validation")
 
 
-def test_a_race_climbs_down_from_a_rate_that_diverges():
-    racer = Racer(quadratic(noise=0.0), Runner(progress=False))
+def test_the_rate_comes_down_from_a_rate_that_diverges():
+    tuner = RateTuner(quadratic(noise=0.0), Runner(progress=False))
     settings = {"steps": 64, "batch_size": 2, "eval_every": 1, "target_loss": TARGET}
-    best = racer.race(Trial(lr=1.5 * 2**8, optimizer="SGD", **settings))
-    assert racer.results[0].diverged
+    best = tuner.tune(Trial(lr=1.5 * 2**8, optimizer="SGD", **settings))
+    assert tuner.results[0].diverged
     assert best.trial.lr == 1.5  # the last rate below 2 / curvature
 
 
 def test_the_crossing_is_interpolated():
     trial = Trial(lr=1, steps=99, batch_size=1, eval_every=10, target_loss=2)
-    result = Result(trial, "reached", 20, ((0, 9.0), (10, 5.0), (20, 1.0)), 0, 0)
+    result = Result(trial, "reached", 20, ((0, 9.0), (10, 5.0), (20, 1.0)))
     assert steps_to_target(result) == 17.5
 
 

@@ -1,7 +1,6 @@
 """`nearone advise`: the learning rate for a workload, with its probes drawn and lines to paste."""
 
 import argparse
-from pathlib import Path
 from typing import get_args
 
 from nearone.cli.options import (
@@ -11,7 +10,7 @@ from nearone.cli.options import (
     workload_and_runner,
     writing_out,
 )
-from nearone.report.advice import advice_summary, write_advice
+from nearone.report.advice import summary, write_html
 from nearone.report.text import printable
 from nearone.trials import OPTIMIZERS, Schedule
 from nearone.tuning.rate import advise
@@ -19,7 +18,7 @@ from nearone.workloads.workload import check_count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_trial_arguments(parser)
+    add_trial_arguments(parser, "advice.html")
     add = parser.add_argument_group("the run to advise on").add_argument
     add("--steps", type=int, default=1000, metavar="N", help="default: %(default)s")
     add("--batch-size", type=int, default=32, metavar="N", help="default: %(default)s")
@@ -32,13 +31,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--start", type=float, metavar="LR", help="first rate to try (default: the optimizer's)")
     add("--seed", type=int, default=0, metavar="N", help="default: %(default)s")
     add("--carry-to", type=int, metavar="N", help="also give settings for this batch size")
-    add(
-        "--out",
-        type=Path,
-        default=Path("runs", "advice.html"),
-        metavar="FILE",
-        help="the page with the probes (default: %(default)s)",
-    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -60,10 +52,10 @@ def run(args: argparse.Namespace) -> int:
             seed=args.seed,
             runner=runner,
         )
-    print(advice_summary(advice))
+    print(summary(advice))
     if args.carry_to is not None:
         print(f"\n{advice.for_batch_size(args.carry_to)}")
     with writing_out(args.out):
-        write_advice(advice, workload.name, args.out)
+        write_html(advice, workload.name, args.out)
     print(f"\nProbes: {printable(str(args.out))}")
     return 0

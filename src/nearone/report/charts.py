@@ -1,16 +1,15 @@
-"""The three kinds of chart, each as a Plotly figure in plain data. They know nothing of runs."""
+"""Line charts and heatmaps as Plotly figures in plain data, and the style of all charts."""
 
 import html
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
-from nearone.report.bounds import RecordedBound
-from nearone.report.text import number, printable
-from nearone.report.thinning import Array, extremes, means, stretch_starts
+from nearone.report.downsampling import Array, bucket_starts, extremes, means
+from nearone.report.text import printable
 
 Figure = dict[str, Any]
 Label = Literal["exact", "estimate", "bound"]
@@ -51,7 +50,7 @@ class Chart:
 
     @property
     def weight(self) -> int:
-        """Its share of the points that a page has room for."""
+        """Its share of the points that a page has room for. 0 if it has nothing to draw."""
         return 1
 
 
@@ -62,8 +61,10 @@ class LineChart(Chart):
     noisy: bool = False  # draws each long line faintly, under its local means
     levels: Sequence[str] = ()  # names for the values 0, 1, ...
     span: tuple[int, int] | None = None
-    alarms: Sequence[int] = ()
+    alarms: Sequence[float] = ()  # each gets a red vertical line
     legend: bool = True
+    height: int = 300
+    x_axis: Figure = field(default_factory=dict)  # overrides Plotly's settings for that axis
 
     def __post_init__(self) -> None:
         self.lines = [line for line in self.lines if np.isfinite(line.values).any()]
@@ -77,7 +78,8 @@ class LineChart(Chart):
         values = np.concatenate([line.values[np.isfinite(line.values)] for line in self.lines])
         traces.sort(key=lambda trace: trace.get("opacity", 1))  # the faint ones go underneath
         is_log = self.scale == "log" or (self.scale == "auto" and _spans_decades(values))
-        layout = layout_for(300, x={"title": {"text": "step", "standoff": 6}}, y=axis_scale(is_log))
+        x_axis = {"title": {"text": "step", "standoff": 6}} | self.x_axis
+        layout = layout_for(self.height, x_axis, axis_scale(is_log))
         if self.span:
             first, last = self.span
             margin = max((last - first) / 50, 0.5)
@@ -91,14 +93,10 @@ class LineChart(Chart):
                 "zeroline": False,
             }
             layout |= {"scattermode": "group", "scattergap": 0.5}  # equal marks side by side
-        elif values.min() == values.max():  # on an axis of its own, 0.999 would read as 1
+        elif values.min() == values.max():  # Plotly would label a constant 0.999 as 1
             layout["yaxis"] |= {"tickvals": rounded(values[:1]), "ticktext": [f"{values[0]:.10g}"]}
         layout["showlegend"] = self.legend
-        layout["shapes"] = [
-            {"type": "line", "x0": step, "x1": step, "yref": "paper", "y0": 0, "y1": 1}
-            | {"line": {"color": ALARM, "width": 1, "dash": "dot"}}
-            for step in self.alarms
-        ]
+        layout["shapes"] = [vertical_line(step, ALARM, dash="dot") for step in self.alarms]
         return {"data": traces, "layout": layout}
 
     def _traces(self, line: Line, points: int) -> list[Figure]:
@@ -155,7 +153,7 @@ class Heatmap(Chart):
     def figure(self, points: int) -> Figure:
         rows = len(self.names)
         room = 4 * points * self.weight // rows  # a cell is a quarter of a point's bytes
-        starts = stretch_starts(len(self.edges) - 1, min(max(room, 1), _HEATMAP_COLUMNS))
+        starts = bucket_starts(len(self.edges) - 1, min(max(room, 1), _HEATMAP_COLUMNS))
         with np.errstate(divide="ignore"):
             decades = np.log10(np.fmax.reduceat(self.values, starts, axis=1)).round(2)
         names = [chart_text(name) for name in self.names]
@@ -178,57 +176,10 @@ class Heatmap(Chart):
                 "autorange": "reversed",
                 "showgrid": False,
                 "tickvals": names[::every],
-                "ticktext": [chart_text(_shortened(name)) for name in self.names[::every]],
+                "ticktext": [chart_text(shortened(name)) for name in self.names[::every]],
             },
         )
         return {"data": [trace], "layout": layout | {"plot_bgcolor": "#d9dde2"}}
-
-
-@dataclass
-class BoundChart(Chart):
-    """Each bound on a row, joined to its measured value."""
-
-    bounds: list[RecordedBound]
-    colour: str
-
-    def figure(self, points: int) -> Figure:
-        rows = list(range(len(self.bounds)))
-        links = {
-            "x": rounded([abs(x) for b in self.bounds for x in (b.measured, b.value, math.nan)]),
-            "y": [row for row in rows for _ in range(3)],
-            "mode": "lines",
-            "line": {"color": "#c5ccd4", "width": 2},
-            "hoverinfo": "skip",
-            "showlegend": False,
-        }
-        measured = _dots("measured", [b.measured for b in self.bounds], "diamond", INK)
-        bounds = _dots("bound", [b.value for b in self.bounds], "circle", self.colour)
-        ticks = [
-            f"<b>{chart_text(bound.name)}</b>"
-            + ("" if bound.ratio is None else f" {number(bound.ratio)}×")
-            + (f"<br>{chart_text(_shortened(bound.dominant))}" if bound.dominant else "")
-            for bound in self.bounds
-        ]
-        layout = layout_for(
-            110 + 42 * len(rows),
-            x=axis_scale(is_log=True),
-            y={"tickvals": rows, "ticktext": ticks, "range": [len(rows) - 0.5, -0.5]}
-            | {"showgrid": False, "zeroline": False},
-        )
-        return {"data": [links, measured, bounds], "layout": layout}
-
-
-def _dots(name: str, values: list[float], symbol: str, colour: str) -> Figure:
-    symbols = [f"{symbol}-open" if value < 0 else symbol for value in values]
-    return {
-        "name": name,
-        "x": rounded(np.abs(values)),
-        "y": list(range(len(values))),
-        "text": [number(value) for value in values],
-        "hoverinfo": "text+name",
-        "mode": "markers",
-        "marker": {"color": colour, "size": 10, "symbol": symbols},
-    }
 
 
 def layout_for(height: int, x: Figure, y: Figure) -> Figure:
@@ -244,6 +195,11 @@ def layout_for(height: int, x: Figure, y: Figure) -> Figure:
     }
 
 
+def vertical_line(x: float, colour: str, **style: str) -> Figure:
+    line = {"color": colour, "width": 1, **style}
+    return {"type": "line", "x0": x, "x1": x, "yref": "paper", "y0": 0, "y1": 1, "line": line}
+
+
 def axis_scale(is_log: bool) -> Figure:
     if not is_log:
         return {"type": "linear", "exponentformat": "power"}
@@ -255,7 +211,7 @@ def chart_text(text: str) -> str:
     return html.escape(printable(text), quote=False)
 
 
-def _shortened(name: str) -> str:
+def shortened(name: str) -> str:
     return name if len(name) <= _TICK_CHARACTERS else "…" + name[1 - _TICK_CHARACTERS :]
 
 

@@ -1,4 +1,8 @@
-"""What a study takes from one run. Each function is a procedure for the trial runner."""
+"""What a study takes from one run. `score`, `observe` and `find_reference` go to `Runner.run`.
+
+A full gradient is too costly for every step. So the steps are cut into consecutive ranges, the
+strata, and one random step of each stands for it.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,7 +18,7 @@ from torch import Tensor
 from nearone.monitor.monitor import Monitor
 from nearone.theory import Measure
 from nearone.trials import Training
-from nearone.trials.training import Hook
+from nearone.trials.training import NAN_ERRORS, Hook
 from nearone.workloads.workload import trainable
 
 _LOSS_READINGS = 5
@@ -27,9 +31,9 @@ class Outcome:
 
     Attributes:
         seconds: the process time that it took.
-        ends: the last step k of each stretch. The first two stretches are steps 0 and 1.
-        sums: each measure's sum over each stretch.
-        variances: b‖g - ∇f‖² at one step of each stretch, which is unbiased for σ² there.
+        ends: the last step k of each stratum. The first two strata are steps 0 and 1.
+        sums: each measure's sum over each stratum.
+        variances: b‖g - ∇f‖² at one step of each stratum, which is unbiased for σ² there.
         constants: the paper's other constants, as this run realised them.
     """
 
@@ -42,11 +46,11 @@ class Outcome:
     constants: dict[str, float] = field(default_factory=dict)
 
     def mean(self, measure: Measure, first: int, last: int) -> float:
-        """Over steps `first` to `last`, which must begin and end a stretch."""
+        """Over steps `first` to `last`, which must begin and end a stratum."""
         if not self.sums:
             return math.inf
-        stretches = slice(self.ends.index(first - 1) + 1, self.ends.index(last) + 1)
-        return math.fsum(self.sums[measure][stretches]) / (last - first + 1)
+        strata = slice(self.ends.index(first - 1) + 1, self.ends.index(last) + 1)
+        return math.fsum(self.sums[measure][strata]) / (last - first + 1)
 
 
 @dataclass(frozen=True)
@@ -68,37 +72,35 @@ def score(training: Training, before_step: Hook | None = None) -> Outcome:
     due = {
         trial.steps - 1 - trial.steps * i // (10 * _LOSS_READINGS) for i in range(_LOSS_READINGS)
     }
-    readings: dict[bool, list[float]] = {True: [], False: []}
+    losses: list[float] = []
+    held_out: list[float] = []
 
     def read() -> None:
-        for on_training in (True,) if workload.validation is None else (True, False):
-            loss = workload.evaluate(training.model, trial.eval_samples, training=on_training)
-            readings[on_training].append(loss)
+        losses.append(workload.evaluate(training.model, trial.eval_samples, training=True))
+        if workload.validation is not None:
+            held_out.append(workload.evaluate(training.model, trial.eval_samples))
 
     def after_step(step: int, _: Tensor) -> None:
         if step in due:
             _or_stop(training, read)
 
     finished = training.run(before_step, after_step).status == "finished"
-    sound = finished and all(map(math.isfinite, readings[True] + readings[False]))
-
-    def loss(on_training: bool) -> float:
-        return fmean(readings[on_training]) if sound else math.inf
-
-    validation = None if workload.validation is None else loss(False)
-    return Outcome(loss(True), validation, process_time() - began)
+    if not finished or not all(map(math.isfinite, losses + held_out)):
+        losses = held_out = [math.inf]
+    validation = None if workload.validation is None else fmean(held_out)
+    return Outcome(fmean(losses), validation, process_time() - began)
 
 
-def stretch_ends(steps: int, count: int) -> list[int]:
-    """About `count` stretches, short at first, where the measures are largest and change most."""
+def stratum_ends(steps: int, count: int) -> list[int]:
+    """About `count` strata, short at first, where the measures are largest and change most."""
     last = steps - 1
     if count >= steps:
         return list(range(steps))
     return sorted({1, last // 2, *(math.ceil(last * (i / count) ** 2) for i in range(count + 1))})
 
 
-def one_step_of_each(ends: list[int], seed: int) -> list[int]:
-    """Uniform within each stretch, from a stream that is not the batches'."""
+def sample_strata(ends: list[int], seed: int) -> list[int]:
+    """One step from each stratum, drawn uniformly and independently of the batches."""
     back = np.random.default_rng([seed, 0, 1]).integers(np.diff(ends, prepend=-1))
     return [end - steps for end, steps in zip(ends, back.tolist(), strict=True)]
 
@@ -106,15 +108,14 @@ def one_step_of_each(ends: list[int], seed: int) -> list[int]:
 def observe(training: Training, reference: list[Tensor], full_gradients: int) -> Outcome:
     """`score`, and both measures against `reference`.
 
-    The momentum measure is the monitor's, and exact. ∇f costs a pass over the data, so it is taken
-    at one random step of each stretch, which stands for the stretch without bias.
+    The momentum measure is the monitor's, and exact. The gradient measure is an unbiased estimate.
     """
     began = process_time()
     trial, parameters = training.trial, trainable(training.model)
     target = [point.to(weights) for point, weights in zip(reference, parameters, strict=True)]
-    ends = stretch_ends(trial.steps, full_gradients)
+    ends = stratum_ends(trial.steps, full_gradients)
     lengths = np.diff(ends, prepend=-1)
-    probed, boundaries = set(one_step_of_each(ends, trial.seed)), set(ends)
+    probed, boundaries = set(sample_strata(ends, trial.seed)), set(ends)
     totals = [0.0]  # of the momentum measure, at each boundary
     products: list[float] = []
     norms: list[float] = []
@@ -146,21 +147,19 @@ def observe(training: Training, reference: list[Tensor], full_gradients: int) ->
     return Outcome(math.inf, validation, process_time() - began)
 
 
-def settle(training: Training) -> Reference | None:
-    """Where the run ends; None if it diverges."""
-    began = process_time()
+def find_reference(training: Training) -> Reference | None:
+    """The weights at the end of the run, to serve as θ*. None if it diverges."""
+    began, samples = process_time(), training.trial.eval_samples
 
-    def standing() -> tuple[float, float]:
-        loss = training.workload.evaluate(
-            training.model, training.trial.eval_samples, training=True
-        )
+    def loss_and_gradient_norm() -> tuple[float, float]:
+        loss = training.workload.evaluate(training.model, samples, training=True)
         return loss, _flat(_full_gradient(training)).norm().item()
 
-    start = standing()
+    start = loss_and_gradient_norm()
     if training.run().diverged:
         return None
     weights = [parameter.detach().cpu() for parameter in trainable(training.model)]
-    return Reference(weights, *standing(), *start, process_time() - began)
+    return Reference(weights, *loss_and_gradient_norm(), *start, process_time() - began)
 
 
 def _full_gradient(training: Training) -> list[Tensor]:
@@ -172,11 +171,11 @@ def _flat(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def _or_stop(training: Training, reading: Callable[[], Value]) -> Value | None:
-    """Some losses raise at a NaN. A fault of their own shows in the run's last evaluation."""
+    """Stop the run if the loss raises. The final evaluation tells a bug from divergence."""
     try:
         return reading()
     except torch.OutOfMemoryError:
         raise
-    except (RuntimeError, ValueError):
+    except NAN_ERRORS:
         training.stop()
         return None

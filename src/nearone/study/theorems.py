@@ -9,15 +9,15 @@ import numpy as np
 
 from nearone import theory
 from nearone.study.design import Design
+from nearone.study.experiments import Lab
 from nearone.study.intervals import Interval, mean_interval
-from nearone.study.lab import Lab
 from nearone.study.procedures import Outcome
 from nearone.theorems import THEOREMS, theorem_settings
 from nearone.theory import Constants, Measure, Settings, StepMean, Terms
 from nearone.theory.paper import SINGLE_STEP, first_step
 from nearone.trials import Trial
 
-_FIT_FROM = 0.1  # of the run: Table 2's rates are for large K
+_FIT_FROM = 0.1  # the share of the run left out of the fit, as Table 2's rates are for large K
 
 
 @dataclass(frozen=True)

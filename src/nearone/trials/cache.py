@@ -15,36 +15,36 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
-from nearone.trials.digest import digest
-from nearone.trials.packing import pack
+from nearone.trials.hashing import content_hash
+from nearone.trials.pickling import dumps
 from nearone.workloads.batches import columns, samples
-from nearone.workloads.randomness import seeded
+from nearone.workloads.seeding import seeded
 from nearone.workloads.workload import Workload
 
 _SAMPLES_READ = 1024
 
 
 def fingerprint(workload: Workload) -> str:
-    """A digest of the workload's code and data, and of the model that it builds."""
+    """A hash of the workload's code and data, and of the model that it builds."""
     data = [part for part in (workload.dataset, workload.validation) if part is not None]
     with seeded(0, workload.device):
         model = workload.build()  # its weights may come from a file
-        read = [_spread_of(part) for part in data]
-    code = digest(workload.model, model, workload.loss, workload.collate)
+        read = [_sample_hashes(part) for part in data]
+    code = content_hash(workload.model, model, workload.loss, workload.collate)
     versions = metadata.version("nearone"), str(torch.__version__)
     settings = str(workload.device), workload.eval_batch_size
-    return digest(code, digest(data, files=True), read, versions, settings)
+    return content_hash(code, content_hash(data, files=True), read, versions, settings)
 
 
-def _spread_of(data: Any) -> list[str]:
-    """Samples from all over a data set that may hold them elsewhere than in itself."""
+def _sample_hashes(data: Any) -> list[str]:
+    """Hashes of evenly spaced samples, for a data set that may load them on demand."""
     whole = data
     while type(whole) is Subset:
         whole = whole.dataset
     if columns(whole):
         return []
     indices = np.linspace(0, len(data) - 1, min(len(data), _SAMPLES_READ), dtype=int).tolist()
-    return [digest(samples(data, [index])) for index in indices]
+    return [content_hash(samples(data, [index])) for index in indices]
 
 
 class Cache:
@@ -55,14 +55,14 @@ class Cache:
         self._memory: dict[str, bytes] = {}
 
     def prepare(self) -> None:
-        """Fail now, and not after the first trial."""
+        """Check that the folder can be written, before any time is spent on a trial."""
         if self._folder:
             with self._writing():
                 self._folder.mkdir(parents=True, exist_ok=True)
                 tempfile.TemporaryFile(dir=self._folder).close()
 
     def load(self, keys: list[str]) -> dict[str, Any]:
-        """Those that it has."""
+        """The cached outcomes among `keys`."""
         found = {}
         for key in keys:
             try:
@@ -74,7 +74,7 @@ class Cache:
         return found
 
     def save(self, key: str, outcome: object) -> None:
-        content = pack(outcome, "outcome")
+        content = dumps(outcome, "outcome")
         content += _checksum(content)
         if not self._folder:
             self._memory[key] = content
@@ -103,5 +103,5 @@ class Cache:
 
 
 def _checksum(content: bytes) -> bytes:
-    """A damaged number still unpickles. This follows the pickle, where `loads` ignores it."""
+    """Appended to a pickle, where `loads` ignores it. A damaged number would still unpickle."""
     return b"%08x" % zlib.crc32(content)

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from statistics import median
-from time import perf_counter
 from typing import Any, Literal
 
 import torch
@@ -18,9 +16,9 @@ from nearone.workloads.workload import Workload, trainable
 Status = Literal["finished", "reached", "diverged", "stopped"]
 Hook = Callable[[int, Tensor], object]
 
-STEPS_A_LOOK = 16  # between reports of progress, and between waits for an accelerator's loss
-# How losses refuse a NaN: torch's checks, a user's `assert`, and NumPy's or Python's arithmetic.
-_REFUSALS = (RuntimeError, ValueError, AssertionError, ArithmeticError)
+CHECK_EVERY = 16  # steps between progress reports, and between checks of a loss on an accelerator
+# What a loss may raise at a NaN: from torch's checks, an `assert`, or NumPy's or Python's math.
+NAN_ERRORS = (RuntimeError, ValueError, AssertionError, ArithmeticError)
 
 
 @dataclass(frozen=True)
@@ -32,16 +30,12 @@ class Result:
             through `Training.stop`.
         steps: how many it took.
         curve: (steps taken, loss) at each evaluation. The last loss of a diverged trial is inf.
-        seconds: the wall time of the steps, without evaluations and hooks.
-        step_seconds: that of a typical step. Unlike `seconds` it leaves out compiling the kernel.
     """
 
     trial: Trial
     status: Status
     steps: int
     curve: tuple[tuple[int, float], ...]
-    seconds: float
-    step_seconds: float
 
     @property
     def loss(self) -> float:
@@ -56,10 +50,6 @@ class Result:
     def samples_used(self) -> int:
         """The samples that it trained on."""
         return self.steps * self.trial.batch_size
-
-    def steps_to(self, loss: float) -> int | None:
-        """The first evaluated step with at most this loss, if any."""
-        return next((step for step, value in self.curve if value <= loss), None)
 
 
 class Training:
@@ -77,7 +67,6 @@ class Training:
         self.curve: list[tuple[int, float]] = []
         self.steps = 0
         self._status: Status | None = None
-        self._durations: list[float] = []
 
     def stop(self) -> None:
         """From a hook: end the run after this step."""
@@ -97,10 +86,7 @@ class Training:
             self._loop(before_step, after_step)
         if self._status != "diverged" and (not self.curve or self.curve[-1][0] < self.steps):
             self._evaluate()
-        times = self._durations
-        typical = median(times[1:] or times or [math.nan])
-        status = self._status or "finished"
-        return Result(self.trial, status, self.steps, tuple(self.curve), sum(times), typical)
+        return Result(self.trial, self._status or "finished", self.steps, tuple(self.curve))
 
     def _loop(self, before_step: Hook | None, after_step: Hook | None) -> None:
         workload, trial, optimizer = self.workload, self.trial, self.optimizer
@@ -109,12 +95,12 @@ class Training:
         on_cpu = torch.device(workload.device).type == "cpu"
         scheduled = trial.schedule != "constant" or trial.warmup > 0
         while self._status is None and (step := self.steps) < trial.steps:
-            start, due = perf_counter(), step % STEPS_A_LOOK == 0
+            due = step % CHECK_EVERY == 0
             loss = self._batch_loss(fetch(next(indices)))
             if loss is None or ((on_cpu or due) and not math.isfinite(loss.item())):
                 self._diverge()
                 return
-            for parameter in parameters:  # zero_grad's bookkeeping shows on a small model
+            for parameter in parameters:  # faster than zero_grad on a small model
                 parameter.grad = None
             if step or loss.requires_grad:
                 loss.backward()
@@ -124,11 +110,8 @@ class Training:
                 for group in optimizer.param_groups:
                     group["lr"] = trial.lr * trial.rate_factor(step)
             if before_step:
-                paused = perf_counter()
                 before_step(step, loss.detach())
-                start += perf_counter() - paused
             optimizer.step()
-            self._durations.append(perf_counter() - start)
             self.steps += 1
             if trial.eval_every and self.steps % trial.eval_every == 0:
                 self._evaluate()
@@ -138,11 +121,11 @@ class Training:
                 self._report(self.steps)
 
     def _batch_loss(self, batch: Any) -> Tensor | None:
-        """None if the weights are past giving one."""
+        """The batch's loss, or None if computing it raised because training has diverged."""
         try:
             return self.workload.loss_of(self.model, batch)
-        except _REFUSALS as error:
-            self._blame_weights(error, lambda model: self.workload.loss_of(model, batch))
+        except NAN_ERRORS as error:
+            self._raise_unless_diverged(error, lambda model: self.workload.loss_of(model, batch))
             return None
 
     def _evaluate(self) -> None:
@@ -155,8 +138,8 @@ class Training:
 
         try:
             loss = loss_of(self.model)
-        except _REFUSALS as error:
-            self._blame_weights(error, loss_of)
+        except NAN_ERRORS as error:
+            self._raise_unless_diverged(error, loss_of)
             loss = math.inf
         if not math.isfinite(loss):
             self._diverge()
@@ -165,8 +148,10 @@ class Training:
         if target is not None and loss <= target:
             self._status = "reached"
 
-    def _blame_weights(self, error: Exception, attempt: Callable[[nn.Module], object]) -> None:
-        """Some losses raise at a NaN. That is divergence if a new model passes the same call."""
+    def _raise_unless_diverged(
+        self, error: Exception, attempt: Callable[[nn.Module], object]
+    ) -> None:
+        """An error from the loss counts as divergence only if an untrained model has none."""
         if not self.steps or isinstance(error, torch.OutOfMemoryError):
             raise error
         attempt(self.workload.build())
