@@ -24,6 +24,7 @@ def evaluated(formula, *tensors, position=0, elements=0):
         **dict.fromkeys(["given", "constant"], lambda leaf: leaf.label),
         "position": lambda _: torch.tensor(position, dtype=torch.int32),
         "element": lambda _: torch.arange(elements, dtype=torch.int32),
+        "where": lambda _, *operands: torch.where(*operands),
         "broadcast": lambda _, x: x,
         "from_bits": lambda _, x: x.view(torch.float32),
     }

@@ -29,10 +29,10 @@ def _extreme(clamp: Callable[..., Tensor], beats: Callable[..., bool]) -> Callab
 
 
 def _where(condition: Any, chosen: Any, otherwise: Any) -> Any:
+    """For scalars, which are float64."""
     if not isinstance(condition, Tensor):
         return chosen if condition else otherwise
-    if not isinstance(chosen, Tensor) and not isinstance(otherwise, Tensor) and not condition.dim():
-        # Scalars are float64, which MPS lacks; but there they are never tensors.
+    if not isinstance(chosen, Tensor):
         chosen = condition.new_full((), chosen, dtype=torch.float64)
     return torch.where(condition, chosen, otherwise)
 

@@ -122,7 +122,8 @@ def _execute(
         elif name in leaves:
             result = leaves[name][value.label]
         elif not is_method:
-            result = (special.get(name) or OPERATIONS[name])(*operands)
+            is_special = name in special and not value.is_scalar
+            result = (special if is_special else OPERATIONS)[name](*operands)
         elif in_place and name == "mul" and isinstance(operands[1], float) and operands[1] == 1:
             result = operands[0]
         else:
@@ -179,7 +180,18 @@ def _on_joined(
             return index + offsets.astype(np.int32).item()  # type: ignore[no-any-return]
         return index + broadcast(by_piece(offsets))
 
+    def where(condition: Any, chosen: Any, otherwise: Any) -> Tensor:
+        """Always a whole tensor, even where a scalar is chosen."""
+        if not isinstance(condition, Tensor):
+            chosen = chosen if condition else otherwise
+        if not isinstance(chosen, Tensor):
+            chosen = first.new_full((), chosen)
+        if isinstance(condition, Tensor):
+            chosen = torch.where(condition, chosen, otherwise)
+        return chosen.to(dtype).expand_as(first)  # type: ignore[no-any-return]
+
     special: dict[str, Callable[..., Tensor]] = {
+        "where": where,
         "position": position,
         "element": element,
         "broadcast": broadcast,
@@ -194,10 +206,9 @@ def _on_joined(
         ]
     for index, new in zip(program.stores, outputs, strict=False):
         if len(batch) == 1:
-            columns[index][0][...] = new
+            columns[index][0].copy_(new)
         else:
-            new = torch.as_tensor(new, dtype=columns[index][0].dtype, device=device)
-            parts = new.expand_as(first).split(sizes)
+            parts = new.to(columns[index][0].dtype).split(sizes)
             _call("copy_", columns[index], list(map(Tensor.view_as, parts, columns[index])))
     return outputs
 
