@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from nearone.monitor.monitor import Monitor as Monitor
     from nearone.optim.adam import Adam as Adam
     from nearone.optim.adam import AdamW as AdamW
+    from nearone.optim.adam_variants import Adamax as Adamax
+    from nearone.optim.adam_variants import NAdam as NAdam
+    from nearone.optim.adam_variants import RAdam as RAdam
     from nearone.optim.classic import SGD as SGD
     from nearone.optim.classic import Adagrad as Adagrad
     from nearone.optim.classic import RMSprop as RMSprop
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
 # These need torch, whose import takes seconds. Reading a record or evaluating a bound does not.
 _HOMES = {
     **dict.fromkeys(["Adam", "AdamW"], "optim.adam"),
+    **dict.fromkeys(["Adamax", "NAdam", "RAdam"], "optim.adam_variants"),
     **dict.fromkeys(["SGD", "Adagrad", "RMSprop"], "optim.classic"),
     **dict.fromkeys(["AdaBelief", "AdaFom", "GenericAdam", "Padam", "Yogi"], "optim.relatives"),
     "Bound": "monitor.bounds.assessment",

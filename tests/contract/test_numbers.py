@@ -31,7 +31,7 @@ def test_fading_moments_skip_the_subnormals_and_leave_the_callers_mode(variant, 
         pair.ours.step()
     tiny = torch.finfo(torch.float32).tiny
     for value in pair.ours.state[pair.params[0]].values():
-        assert ((value == 0) | (value.abs() >= tiny)).all()
+        assert ((value == 0) | (value.abs() >= torch.finfo(value.dtype).tiny)).all()
     assert (torch.full((100_000,), tiny) / 4 > 0).all()  # on every thread
     assert math.ulp(0.0) * 2 > 0
 

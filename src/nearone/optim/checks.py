@@ -16,7 +16,9 @@ _FINITE: _Range = ("finite", math.isfinite)
 _BETA: _Range = ("at least 0 and below 1", lambda x: 0 <= x < 1)
 _RANGES: Mapping[str, _Range] = {
     **dict.fromkeys(["lr", "eps", "weight_decay", "momentum", "lr_decay"], _NOT_NEGATIVE),
-    **dict.fromkeys(["lr_power", "initial_accumulator_value", "r", "s"], _NOT_NEGATIVE),
+    **dict.fromkeys(
+        ["momentum_decay", "lr_power", "initial_accumulator_value", "r", "s"], _NOT_NEGATIVE
+    ),
     **dict.fromkeys(["beta1_power", "beta2_power"], _POSITIVE),
     **dict.fromkeys(["betas[0]", "betas[1]", "beta1"], _BETA),
     "alpha": ("from 0 to 1", lambda x: 0 <= x <= 1),
