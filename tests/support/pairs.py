@@ -77,5 +77,9 @@ class Pair:
             for p, twin in zip(self.params, self.twins, strict=True):
                 twin.grad = None if p.grad is None else widened(p.grad.to_dense())
             self.ours.step()
-            self.theirs.step()
+            torch.set_default_dtype(torch.float64)  # which torch's NAdam keeps its product in
+            try:
+                self.theirs.step()
+            finally:
+                torch.set_default_dtype(torch.float32)
         assert_near(self.params, self.twins)

@@ -44,6 +44,9 @@ class StepOptions:
         own = {key: x for key, x in self.rule.state().items() if isinstance(x, Counter)}
         return {"step": Counter(), **own}
 
+    def program(self, dtypes: tuple[torch.dtype, ...], statistics: "Statistics | None") -> Program:
+        return _step_program(self, dtypes, statistics)
+
 
 class TracedStep(NamedTuple):
     """One step of some weights, as the monitor's statistics see it."""
@@ -75,7 +78,7 @@ class Statistics(Hashable, Protocol):
 
 
 @cache
-def step_program(
+def _step_program(
     options: StepOptions, dtypes: tuple[torch.dtype, ...], statistics: Statistics | None
 ) -> Program:
     """Its vectors are the gradient, the weights, the state's buffers and the statistics' own."""

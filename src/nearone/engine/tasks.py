@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nearone.engine.observer import Observer
 from nearone.engine.parameters import ParameterInfo
-from nearone.engine.stages import StepOptions, step_program
+from nearone.engine.stages import StepOptions
 from nearone.engine.state import State, complete_state
 from nearone.kernels import layout
 from nearone.kernels.gpu import batch as gpu
@@ -66,7 +66,7 @@ def make_task(
     if not is_compiled or (back_end == "gpu" and loop_layout):  # only the CPU's follows strides
         back_end = "torch"
     dtypes = tuple(vector.dtype.to_real() for vector in vectors)
-    program = step_program(options, dtypes, observer.statistics if observer else None)
+    program = options.program(dtypes, observer.statistics if observer else None)
     others = [*options.buffers, *observers, *(k if k in state else x for k, x in counters.items())]
     task = Task(info, program, weights.device, back_end, others)
     return NewTask(task, [*vectors, *counters.values()], loop_layout)
