@@ -102,6 +102,7 @@ def version(tensor: Tensor) -> int:
     return getattr(tensor, "_version", 0)
 
 
+@cache
 def foreach(name: str) -> Callable[..., Any] | None:
     """torch's multi-tensor form of an operation. If gone: None, and tensors are taken in turn."""
     return getattr(torch, f"_foreach_{name}", None)

@@ -5,13 +5,15 @@ scalar factors are folded into `add`, `addcmul` and `addcdiv`, and a result over
 needed again.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from nearone.kernels.program import Program
+from nearone.kernels.torch_ops.operations import OPERATIONS, call
 from nearone.rules import xp
 from nearone.rules.xp import Value
 
@@ -20,25 +22,18 @@ METHODS = {
     **{"add_scaled": "alpha", "addcmul": "value", "addcdiv": "value"},
 }
 """The methods that a tensor and a list of tensors both have, with the keyword of a last factor."""
+OVERRIDDEN = ("where", "from_bits", "position", "element", "broadcast")
+"""The operations on tensors that depend on which ones are being stepped."""
 _RENAMED = {"divide": "div", "power": "pow", "maximum": "clamp_min", "minimum": "clamp_max"}
 _RENAMED |= {"sqrt": "sqrt", "abs": "abs"}
 _ONE = xp.lift(1.0)
 
 
-class Instruction(NamedTuple):
-    value: Value
-    operands: tuple[int, ...]
-    """The earlier instructions whose results it takes."""
-    is_method: bool
-    in_place: bool
-    last_uses: tuple[int, ...]
-    """The results that can be freed after it."""
-
-
 class Instructions(NamedTuple):
-    steps: Sequence[Instruction]
-    outputs: Sequence[int]
-    """The instructions that give the stores, the counters, the reported scalars and the terms."""
+    run: Callable[..., list[Any]]
+    """From the leaves by kind, and the `OVERRIDDEN` operations by name, to the stores, the
+    counters, the reported scalars and the terms."""
+    methods: Sequence[str]
     takes_lists: bool
     """Whether every tensor operation has a multi-tensor form."""
 
@@ -55,9 +50,6 @@ def instructions(program: Program, *, fused: bool) -> Instructions:
         if value.operation == "vector":
             outputs[index] = _method("mul", value, _ONE) if fused else value * _ONE
     order = _in_order(outputs)
-    places = {id(value): place for place, value in enumerate(order)}
-    last_use = {id(x): place for place, value in enumerate(order) for x in value.operands}
-    last_use |= dict.fromkeys(map(id, outputs), len(order))
     takes_lists = (
         fused
         and not program.terms
@@ -65,20 +57,60 @@ def instructions(program: Program, *, fused: bool) -> Instructions:
         and all(x.is_scalar or x.label == "method" or x.operation == "vector" for x in order)
     )
 
-    # A vector may be overwritten only on the way to its own new value.
-    owners = {id(x): v for v, x0 in zip(program.stores, outputs, strict=False) for x in _chain(x0)}
-    vectors = {id(x): x.label for x in order if x.operation == "vector"}
-    steps = []
-    for place, value in enumerate(order):
-        is_method, in_place = value.label == "method", False
-        if takes_lists and is_method and last_use[id(first := value.operands[0])] == place:
-            in_place = id(first) not in vectors or vectors[id(first)] == owners.get(id(value))
-            if in_place and id(first) in vectors:
-                vectors[id(value)] = vectors[id(first)]
-        operands = tuple(places[id(x)] for x in value.operands)
-        last_uses = tuple({places[id(x)] for x in value.operands if last_use[id(x)] == place})
-        steps.append(Instruction(value, operands, is_method, in_place, last_uses))
-    return Instructions(steps, [places[id(value)] for value in outputs], takes_lists)
+    last_use = {id(x): value for value in order for x in value.operands}
+    last_use |= dict.fromkeys(map(id, outputs), _ONE)
+    stores = dict(zip(program.stores, outputs, strict=False))
+    in_place = _in_place(order, stores, last_use) if takes_lists else set()
+
+    # As straight Python, since a loop over the instructions would cost as much as small tensors do.
+    names = {id(value): f"x{index}" for index, value in enumerate(order)}
+    lines = []
+    for value in order:
+        operands = [names[id(x)] for x in value.operands]
+        lines += [f"{names[id(value)]} = {_expression(value, operands, id(value) in in_place)}"]
+        lines += {f"del {names[id(x)]}" for x in value.operands if last_use[id(x)] is value}
+    lines += [f"return [{', '.join(names[id(value)] for value in outputs)}]"]
+    scope = {"call": call, "operations": OPERATIONS, "inf": math.inf, "nan": math.nan}
+    exec("def run(leaves, overrides):\n    " + "\n    ".join(lines), scope)
+    methods = [value.operation for value in order if value.label == "method"]
+    return Instructions(cast(Any, scope["run"]), methods, takes_lists)
+
+
+def _in_place(
+    order: Sequence[Value], stores: Mapping[int, Value], last_use: Mapping[int, Value]
+) -> set[int]:
+    """The ids of the methods that can overwrite their first operand.
+
+    A vector's own memory is overwritten only on the way to its own new value.
+    """
+    on_the_way = {id(x): vector for vector, new in stores.items() for x in _chain(new)}
+    memory = {id(x): x.label for x in order if x.operation == "vector"}
+    found = set()
+    for value in order:
+        if value.label == "method" and last_use[first := id(value.operands[0])] is value:
+            if first not in memory:
+                found.add(id(value))
+            elif memory[first] == on_the_way.get(id(value)):
+                found.add(id(value))
+                memory[id(value)] = memory[first]
+    return found
+
+
+def _expression(value: Value, operands: list[str], in_place: bool) -> str:
+    name = value.operation
+    if name == "constant":
+        return repr((int if value.kind == "int" else float)(value.label))
+    if name in ("vector", "scalar", "counter"):
+        return f"leaves[{name!r}][{value.label}]"
+    if value.label != "method":
+        table = "operations" if value.is_scalar or name not in OVERRIDDEN else "overrides"
+        return f"{table}[{name!r}]({', '.join(operands)})"
+    if keyword := METHODS[name]:
+        operands[-1] = f"{keyword}={operands[-1]}"
+    method = f"call({name.removesuffix('_scaled') + '_' * in_place!r}, {', '.join(operands)})"
+    if in_place and name == "mul" and value.operands[1].is_scalar:
+        return f"{operands[0]} if {operands[1]} == 1 else {method}"
+    return method
 
 
 def _in_order(outputs: Sequence[Value]) -> list[Value]:

@@ -8,10 +8,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nearone.torch_internals import foreach
+
+
+def call(method: str, tensors: Any, *operands: Any, **keywords: Any) -> Any:
+    """A method of one tensor, or of each in a list."""
+    if type(tensors) is not list:
+        return getattr(tensors, method)(*operands, **keywords)
+    if multi_tensor := len(tensors) > 1 and foreach(method):
+        results = multi_tensor(tensors, *operands, **keywords)
+    else:
+        columns = (x if isinstance(x, list) else [x] * len(tensors) for x in operands)
+        rows = zip(tensors, *columns, strict=True)
+        results = [getattr(first, method)(*rest, **keywords) for first, *rest in rows]
+    return tensors if method.endswith("_") else list(results)
+
+
+_NUMBERS = frozenset({float, int})
+
 
 def _either(on_tensors: Callable[..., Any], on_numbers: Callable[..., Any]) -> Callable[..., Any]:
     def apply(*operands: Any) -> Any:
-        if any(isinstance(operand, Tensor) for operand in operands):
+        if not _NUMBERS.issuperset(map(type, operands)):
             return on_tensors(*operands)
         try:
             return on_numbers(*operands)

@@ -15,9 +15,8 @@ from torch import Tensor
 
 from nearone.kernels import layout
 from nearone.kernels.program import Floats, Program
-from nearone.kernels.torch_ops.instructions import METHODS, Instructions, instructions
-from nearone.kernels.torch_ops.operations import OPERATIONS
-from nearone.torch_internals import foreach
+from nearone.kernels.torch_ops.instructions import Instructions, instructions
+from nearone.kernels.torch_ops.operations import call
 
 Scalars = Sequence[float | Tensor]
 
@@ -43,9 +42,9 @@ def run(
     program: Program, scalars: Scalars, tasks: Sequence[Operands], *, differentiable: bool = False
 ) -> Floats:
     """Do tasks that are on one device and share no memory. Returns a row of results for each."""
-    results = np.tile(program.idle_row, (len(tasks), 1))
+    results = np.array([program.idle_row] * len(tasks))
     for counts, rows in _by_counts(tasks).items():
-        fused = not (differentiable or any(isinstance(x, Tensor) for x in (*scalars, *counts)))
+        fused = not (differentiable or any(map(torch.is_tensor, (*scalars, *counts))))
         code = instructions(program, fused=fused)
         pieces = [
             _Piece(row, tasks[row].position, *part)
@@ -63,8 +62,9 @@ def run(
                     _add_results(program, outputs, batch, results)
         with torch.no_grad():
             for index, count in enumerate(counters):
-                count = torch.as_tensor(count, dtype=torch.float64)
-                _call("copy_", [tasks[row].counters[index] for row in rows], [count] * len(rows))
+                if not isinstance(count, Tensor):
+                    count = torch.scalar_tensor(count, dtype=torch.float64, device="cpu")
+                call("copy_", [tasks[row].counters[index] for row in rows], [count] * len(rows))
     return results
 
 
@@ -98,51 +98,14 @@ def _batches(pieces: Sequence[_Piece], *, alone: bool) -> Iterator[list[_Piece]]
     yield batch
 
 
-def _call(method: str, tensors: Any, *operands: Any, **keywords: Any) -> Any:
-    """A method of one tensor, or of each in a list."""
-    if isinstance(tensors, Tensor):
-        return getattr(tensors, method)(*operands, **keywords)
-    if multi_tensor := len(tensors) > 1 and foreach(method):
-        result = multi_tensor(tensors, *operands, **keywords)
-        return tensors if method.endswith("_") else list(result)
-    columns = (x if isinstance(x, list) else [x] * len(tensors) for x in operands)
-    rows = zip(tensors, *columns, strict=True)
-    results = [getattr(first, method)(*rest, **keywords) for first, *rest in rows]
-    return tensors if method.endswith("_") else results
-
-
-def _execute(
-    code: Instructions, leaves: Mapping[str, Any], special: Mapping[str, Callable[..., Any]]
-) -> list[Any]:
-    results: list[Any] = []
-    for value, places, is_method, in_place, last_uses in code.steps:
-        name, operands = value.operation, [results[place] for place in places]
-        if name == "constant":
-            result = value.label
-        elif name in leaves:
-            result = leaves[name][value.label]
-        elif not is_method:
-            is_special = name in special and not value.is_scalar
-            result = (special if is_special else OPERATIONS)[name](*operands)
-        elif in_place and name == "mul" and isinstance(operands[1], float) and operands[1] == 1:
-            result = operands[0]
-        else:
-            keywords = {keyword: operands.pop()} if (keyword := METHODS[name]) else {}
-            result = _call(name.removesuffix("_scaled") + "_" * in_place, *operands, **keywords)
-        results.append(result)
-        for place in last_uses:
-            results[place] = None
-    return [results[place] for place in code.outputs]
-
-
 def _on_lists(
     program: Program, code: Instructions, leaves: Mapping[str, Any], batch: Sequence[_Piece]
 ) -> list[Any]:
     vectors = list(map(list, zip(*(piece.vectors for piece in batch), strict=True)))
-    outputs = _execute(code, {**leaves, "vector": vectors}, {})
+    outputs = code.run({**leaves, "vector": vectors}, {})
     for index, new in zip(program.stores, outputs, strict=False):
         if new is not vectors[index]:
-            _call("copy_", vectors[index], new)
+            call("copy_", vectors[index], new)
     return outputs
 
 
@@ -190,14 +153,14 @@ def _on_joined(
             chosen = torch.where(condition, chosen, otherwise)
         return chosen.to(dtype).expand_as(first)  # type: ignore[no-any-return]
 
-    special: dict[str, Callable[..., Tensor]] = {
+    overrides: dict[str, Callable[..., Tensor]] = {
         "where": where,
         "position": position,
         "element": element,
         "broadcast": broadcast,
         "from_bits": lambda bits: bits.view(torch.float32).to(dtype),
     }
-    outputs = _execute(code, {**leaves, "vector": vectors}, special)
+    outputs = code.run({**leaves, "vector": vectors}, overrides)
     first_term = len(outputs) - len(program.terms)
     with torch.no_grad():  # before the stores, as a term may be a vector's old value
         outputs[first_term:] = [
@@ -209,7 +172,7 @@ def _on_joined(
             columns[index][0].copy_(new)
         else:
             parts = new.to(columns[index][0].dtype).split(sizes)
-            _call("copy_", columns[index], list(map(Tensor.view_as, parts, columns[index])))
+            call("copy_", columns[index], list(map(Tensor.view_as, parts, columns[index])))
     return outputs
 
 

@@ -24,7 +24,6 @@ def run_sparse(program: Program, scalars: Scalars, task: Operands) -> Floats:
 
 def _is_one_addition(program: Program, scalars: Scalars, task: Operands) -> bool:
     code = instructions(program, fused=True)
-    methods = [step.value.operation for step in code.steps if step.is_method]
     on_host = all(x.is_cpu for x in task.counters) and not any(map(torch.is_tensor, scalars))
     is_real = not task.vectors[0].is_complex()
-    return code.takes_lists and methods == ["add_scaled"] and on_host and is_real
+    return code.takes_lists and code.methods == ["add_scaled"] and on_host and is_real
