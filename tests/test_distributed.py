@@ -99,3 +99,16 @@ def test_bfloat16_replicas_stay_bit_identical(ranks):
 
 def test_clipping_of_hidden_shards_is_refused(ranks):
     assert "only this process's shards" in ranks[0]["fsdp1"]
+
+
+def test_failing_run_keeps_its_rates_logs_and_event_with_no_collective(ranks, folder):
+    assert [results["gathers of a failing run"] for results in ranks] == [0, 0]
+    run = nearone.load_run(folder / "failed")
+    assert run.steps["loss"].tolist() == list(range(1, 401))
+    assert (run.steps["lr/0"] == 0.01).all()
+    assert "gradient_norm" not in run.steps  # one rank cannot know it
+    assert [(e["step"], e["kind"]) for e in run.events] == [(399, "non-finite gradient")]
+
+
+def test_zero_is_found_without_a_monitor(ranks):
+    assert [results["zero's norm"] for results in ranks] == pytest.approx([6**0.5] * 2)

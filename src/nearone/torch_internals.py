@@ -129,6 +129,12 @@ autograd_node_count: Callable[[], int] = _private("_C._autograd._get_sequence_nr
 """How many operations autograd has recorded on this thread. If gone: 0, so a monitor cannot tell
 that a forward pass has run, and a loss logged before its backward pass goes to the step before."""
 
+BATCH_NORMS = _private(
+    "nn.modules.batchnorm._BatchNorm",
+    (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.SyncBatchNorm),
+)
+"""Their common base. If gone: torch's own kinds of them."""
+
 _GLOBAL_HOOKS = [
     _private(f"_global_optimizer_{when}_hooks", True, _optimizer_module) for when in ("pre", "post")
 ]

@@ -13,7 +13,7 @@ from integrations.problem import (
     make_net,
     read_scalars,
 )
-from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from lightning.pytorch.callbacks import LearningRateFinder, OnExceptionCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins import MixedPrecision
 
@@ -187,3 +187,24 @@ def test_torchs_optimizer_is_refused(tmp_path):
 def test_there_is_no_monitor_before_training():
     with pytest.raises(AttributeError, match="until training starts"):
         watch(None).monitor.figures()
+
+
+class FinderInMidRun(LearningRateFinder):
+    def on_fit_start(self, *_):
+        pass
+
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.current_epoch == 1:
+            self.lr_find(trainer, module)
+
+
+@pytest.mark.filterwarnings("ignore:.*lr_scheduler.step", "ignore:You're resuming from")
+def test_steps_of_a_rate_finder_are_superseded(tmp_path):
+    finder = FinderInMidRun(num_training_steps=8, update_attr=False, early_stop_threshold=None)
+    trainer = make_trainer(tmp_path, watch(tmp_path / "run"), finder, max_epochs=3)
+    trainer.fit(Module(), make_loader())
+    run = nearone.load_run(tmp_path / "run")
+    assert [part.steps["step"].tolist() for part in run.superseded] == [list(range(13, 21))]
+    assert run.steps["step"].tolist() == list(range(1, trainer.global_step + 1))
+    assert run.windows[-1]["run"]["steps"] == trainer.global_step > 12
+    assert np.isfinite(run.steps["loss"]).all()

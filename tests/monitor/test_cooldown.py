@@ -47,3 +47,23 @@ def test_declines_and_says_why(run, reason):
 def test_descent_is_told_from_noise():
     assert rattle(500, lr=1e-3, start=30.0).last_window["phase"] == "descending"
     assert rattle(499, lr=0.1).cooldown_gain() is None
+
+
+@pytest.mark.parametrize("bad_step", [1010, 1200, 1490])
+@pytest.mark.parametrize("clipping", [{}, {"max_grad_norm": 1.0}], ids=["plain", "clipped"])
+def test_one_bad_batch_gives_no_estimate_and_the_reason(bad_step, clipping):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.ReLU(), torch.nn.Linear(16, 1))
+    optimizer = nearone.Adam(model.parameters(), lr=0.01, **clipping)
+    with nearone.Monitor(optimizer) as monitor:
+        for step, (x, noise) in enumerate(
+            zip(torch.randn(1500, 16, 8), torch.randn(1500, 16, 1), strict=True)
+        ):
+            optimizer.zero_grad()
+            error = model(x * (255 if step == bad_step else 1)) - x[:, :1].sin() - 0.7 * noise
+            error.square().mean().backward()
+            optimizer.step()
+            if step == 999:
+                assert "usual norm" not in monitor.last_window["cooldown_status"]
+    assert monitor.cooldown_gain() is None
+    assert "times the usual norm" in monitor.last_window["cooldown_status"]

@@ -368,3 +368,17 @@ def test_rehearsal_by_distributed_checkpoint_is_no_step():
         optimizer.zero_grad()
         get_optimizer_state_dict(model, optimizer)
     assert monitor.steps == 3
+
+
+@pytest.mark.filterwarnings("ignore:nearone.*not finite")
+@pytest.mark.parametrize("place", [0, 20, 8999])
+def test_extremes_report_a_nan_as_sums_do(tmp_path, backend, place):
+    optimizer = nearone.Adam(params := parameters([(3,), (9000,), (3,)]))
+    with nearone.Monitor(optimizer, tmp_path, level="full") as monitor:
+        train(optimizer, range(1))
+        params[1].grad[place] = math.nan
+        optimizer.step()
+    steps = nearone.load_run(tmp_path).steps
+    for name in ("gradient_norm", "max_gradient_square", "min_v"):
+        assert np.isnan(steps[name]).tolist() == [False, True], name
+    assert all(math.isnan(monitor.constants()[name]) for name in ("M", "B", "v_min", "D_tilde"))

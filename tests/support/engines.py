@@ -2,7 +2,8 @@
 
 import copy
 import sys
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -115,6 +116,32 @@ def counting(module, name):
         setattr(module, name, original)
 
 
+def fail_in_a_window(path):
+    """A NaN at step 399 and an error after step 400. Returns how many gathers there were."""
+    model = DistributedDataParallel(nn.Linear(3, 3))
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), nearone.Adam, lr=0.01)
+    monitor = nearone.Monitor(optimizer, path, model=model.module)
+    with counting(dist, "all_gather") as calls, suppress(OSError), monitor:
+        for step in range(1, 401):
+            optimizer.zero_grad()
+            model(torch.full((3,), torch.nan if step == 399 else 1.0)).sum().backward()
+            optimizer.step()
+            monitor.log(loss=step)
+            if step == 100 and dist.get_rank() == 0:  # a kill here would lose no rate
+                while len(nearone.load_run(path).steps.get("loss", ())) < 100:
+                    time.sleep(0.05)
+        raise OSError
+    return len(calls)
+
+
+def clipped_norm_without_a_monitor():
+    model = nn.Linear(2, 2)
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), nearone.SGD, max_grad_norm=1.0)
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    return optimizer.optim.grad_norm.item()
+
+
 def main(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
     results = {}
@@ -144,6 +171,8 @@ def main(rank, folder):
     second.monitor.load_state_dict(first.monitor.state_dict())
     results["zero", "resumed"] = second.train(range(SAVED_AT, STEPS)).outcome()
 
+    results["gathers of a failing run"] = fail_in_a_window(folder / "failed")
+    results["zero's norm"] = clipped_norm_without_a_monitor()
     results["bfloat16"] = Training("ddp", dtype=torch.bfloat16).train(range(STEPS)).outcome()
     old_style = FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu"))
     try:

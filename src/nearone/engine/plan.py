@@ -86,7 +86,15 @@ class Plan:
     def tensors(self, task: Task, objects: Objects) -> list[Tensor]:
         """Those of a task at this step, in the order of its program's leaves."""
         weights, state = self._places[task.info.position]
-        return task.tensors(objects[task.info.position], objects[weights], objects[state])
+        found = objects[state - 1 : state + 1]
+        own = found[1] if state and found and found[0] is task.info.parameter else {}
+        try:
+            return task.tensors(objects[task.info.position], objects[weights], own)
+        except KeyError:
+            raise RuntimeError(
+                f"Another thread removed the state of {task.info.name} during a step. "
+                "Change the state only between steps."
+            ) from None
 
     def add_tasks(self, state: States, *, takes_sparse: bool, created: list[Tensor]) -> None:
         """Plan the parameters that have a gradient and no task. All are checked first.

@@ -308,6 +308,8 @@ class StepObserver:
         self._write_logs()
 
     def _write_logs(self) -> None:
+        if not self.step_count:  # the record opens at the first step
+            return
         for name, steps, values in self.logs.drain():
             if self.recorder.writer:
                 self.recorder.writer.write_logs(name, steps, values)

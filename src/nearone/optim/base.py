@@ -111,13 +111,14 @@ class Optimizer(torch.optim.Optimizer):
     @untraced
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As in torch, less its marker for an idle profiler, which costs a small model's step."""
-        if not set_to_none or is_profiling():
-            without_dynamo(_Torch.zero_grad)(self, set_to_none)
-            return
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    parameter.grad = None
+        with self.engine.lock:  # torch can crash if one thread reads a `.grad` that another drops
+            if not set_to_none or is_profiling():
+                without_dynamo(_Torch.zero_grad)(self, set_to_none)
+                return
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    if parameter.grad is not None:
+                        parameter.grad = None
 
     @overload
     def step(self, closure: None = None) -> None: ...

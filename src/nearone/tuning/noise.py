@@ -17,8 +17,8 @@ from statistics import fmean, stdev
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from nearone.torch_internals import BATCH_NORMS
 from nearone.workloads.models import copy_of, gradient_of, in_eval_mode
 from nearone.workloads.seeding import seeded
 from nearone.workloads.workload import Workload, check_count, check_workload, trainable
@@ -127,7 +127,7 @@ def gradient_noise(
     mode = nullcontext() if train_mode else in_eval_mode(model)
     with seeded(seed, workload.device), torch.enable_grad(), mode:
         gradient = _Gradient(workload, model)
-        if any(isinstance(m, _BatchNorm) and m.training for m in model.modules()):
+        if any(isinstance(m, BATCH_NORMS) and m.training for m in model.modules()):
             population, smallest = math.inf, _NORMALISED_TOGETHER
         elif gradient.is_deterministic(chosen[: workload.eval_batch_size]):
             population, smallest = size, 1
