@@ -9,6 +9,7 @@ import nearone
 
 LAYERS = [
     {"cli", "report", "integrations", "__main__"},
+    {"diagnosis"},
     {"tuning", "study"},
     {"workloads", "trials"},
     {"monitor"},

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from nearone import theory
+from nearone.diagnosis import Diagnosis, Finding, diagnose
 from nearone.record import RecordError, Run, load_run
 from nearone.theorems import theorem_settings
 
@@ -39,6 +40,7 @@ _HOMES = {
 }
 _PACKAGES = ("integrations", "report", "study", "trials", "workloads")
 __all__ = ["RecordError", "Run", "load_run", "theorem_settings", "theory"]
+__all__ += ["Diagnosis", "Finding", "diagnose"]
 __all__.extend(_HOMES)
 
 
