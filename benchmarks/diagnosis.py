@@ -18,9 +18,9 @@ from nearone.record import RecordWriter
 
 # The thresholds were set on the first of these. The other two were kept out of the design.
 SETS = {
-    "Design": (DESIGN, (0, 1, 2)),
-    "New seeds": (DESIGN, (100, 101, 102)),
-    "New models": (HELD_OUT, (100, 101, 102, 103, 104)),
+    "Design": (DESIGN, (100, 101)),
+    "New seeds": (DESIGN, (200, 201)),
+    "New models": (HELD_OUT, (200, 201, 202, 203, 204)),
 }
 WRONG_RATES = ("rate too high", "rate too low")
 

@@ -1,4 +1,4 @@
-"""Seven tiny models on synthetic data, each of which trains in about a second."""
+"""Nine tiny models on synthetic data, each of which trains in about a second."""
 
 import copy
 from collections.abc import Callable
@@ -167,6 +167,46 @@ def manifold_data():
     return clean + 0.3 * torch.randn_like(clean), clean + 0.3 * torch.randn_like(clean)
 
 
+class Residual(nn.Module):
+    def __init__(self, width=32):
+        super().__init__()
+        self.first, self.head = nn.Linear(12, width), nn.Linear(width, 6)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.BatchNorm1d(width), *mlp(width, width, width)) for _ in range(2)
+        )
+
+    def forward(self, inputs):
+        x = self.first(inputs)
+        for block in self.blocks:
+            x = x + block(x)
+        return self.head(x)
+
+
+@seeded
+def class_data():
+    inputs = torch.randn(SAMPLES, 12)
+    return inputs, (teacher(inputs, 6) + 0.3 * torch.randn(SAMPLES, 6)).argmax(1)
+
+
+class Recommender(nn.Module):
+    def __init__(self, width=12):
+        super().__init__()
+        self.users, self.items = nn.Embedding(60, width), nn.Embedding(60, width)
+        self.head = mlp(3 * width, 32, 1)
+
+    def forward(self, pairs):
+        users, items = self.users(pairs[:, 0]), self.items(pairs[:, 1])
+        return self.head(torch.cat([users, items, users * items], dim=1))
+
+
+@seeded
+def rating_data():
+    pairs = torch.randint(60, (SAMPLES, 2))
+    ratings = (torch.randn(60, 3) + 0.5) @ (torch.randn(3, 60) + 0.5)
+    noise = 0.3 * torch.randn(SAMPLES, 1)
+    return pairs, ratings[pairs[:, 0], pairs[:, 1], None] / ratings.std() + noise
+
+
 DESIGN = {
     "MLP": Problem(
         lambda: mlp(12, 48, 48, 4), lambda: regression_data(0.4), F.mse_loss, "2.weight"
@@ -180,10 +220,12 @@ DESIGN = {
     "CNN": Problem(cnn, image_data, F.cross_entropy, "3.weight"),
     "Transformer": Problem(Transformer, lambda: text_data(0.0), token_loss, "up.weight", 16),
     "LoRA": Problem(lora, lambda: text_data(1.2), token_loss, "up.b.weight", 16),
-}
-HELD_OUT = {
     "GRU": Problem(Recurrent, lambda: text_data(0.5), token_loss, "gru.weight_hh_l0", 16),
     "Autoencoder": Problem(
         lambda: mlp(24, 48, 6, 48, 24, activation=nn.GELU), manifold_data, F.mse_loss, "4.weight"
     ),
+}
+HELD_OUT = {
+    "Residual net": Problem(Residual, class_data, F.cross_entropy, "blocks.0.1.weight"),
+    "Recommender": Problem(Recommender, rating_data, F.mse_loss, "items.weight"),
 }

@@ -35,6 +35,15 @@ def test_the_pieces_make_no_difference(piece):
     assert alarms(losses, piece)[1000] == alarms(losses)[1000]
 
 
+def test_a_noisy_level_far_above_the_start_is_no_recovery():
+    said = alarms(np.where(STEPS > 1, 40 * HEALTHY, HEALTHY) * (1 + 0.1 * np.sin(STEPS)))
+    assert said[1000].step == 2
+
+
+def test_a_stray_value_is_not_the_onset():
+    assert alarms(np.where((STEPS == 493) | (STEPS >= 503), 4, HEALTHY))[1000].step == 503
+
+
 def test_a_few_bad_batches_are_no_divergence():
     assert not alarms(np.where((STEPS > 100) & (STEPS % 100 < 8), 1e6, HEALTHY))
 

@@ -257,8 +257,8 @@ def test_layers_that_only_look_odd(record):
     assert kinds(diagnose(record(windows=[wide]))) == []
 
 
-def test_a_layer_that_keeps_growing(record):
-    windows = [window(1, 500), window(501, 1000, weight_norm=[2, 1, 90, 2])]
+def test_a_layer_that_outgrew_the_rest(record):
+    windows = [window(1, 400), window(401, 800, weight_norm=[2, 1, 90, 2]), window(801, 1000)]
     (finding,) = diagnose(record(windows=windows)).findings
     assert (finding.kind, finding.tensors) == ("runaway layer", ("b.weight",))
 

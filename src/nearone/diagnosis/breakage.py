@@ -132,7 +132,7 @@ class _Rise:
             return
         if block.most > self._rise.peak:
             self._rise = self._rise._replace(peak=block.most)
-        if block.median > self._recovered_below:
+        if block.median > self._recovered_below and (self._has_lasted or self._confirms(block)):
             self._blocks_above, self._blocks_below = self._blocks_above + 1, 0
             # Two values will do where the loss is logged seldom.
             is_long = block.last_step - self._rise.step >= _PATIENCE * _BLOCK_STEPS
@@ -143,14 +143,20 @@ class _Rise:
             self._rise, self._has_lasted, self._blocks_above = None, False, 0
             self._learn(block)
 
+    def _confirms(self, block: _Block) -> bool:
+        """Whether a block that is above the limit is so beyond doubt."""
+        return True
+
     def _look_for_rise(self, block: _Block, previous_start: int) -> None:
         before, limit = self._limit(block)
-        if block.median > limit:
+        if block.median > limit and self._confirms(block):
             self._begin_rise(slice(previous_start, block.stop), before, limit)
 
     def _begin_rise(self, rows: slice, before: float, limit: float) -> None:
         values = self._values[rows]
-        step = int(self._steps[rows][np.argmax(values > limit)])
+        # The onset is where the excess from there on is greatest, which passes over a stray value.
+        excess = np.clip((values - limit) / (limit - before or 1.0), -1, 20)
+        step = int(self._steps[rows][np.cumsum(excess[::-1])[::-1].argmax()])
         self._rise = Breakage("diverged", step, self.quantity, before, float(values.max()))
         self._recovered_below, self._blocks_below = limit, 0
 
@@ -187,11 +193,14 @@ class _LossRise(_Rise):
     def _limit(self, block: _Block) -> tuple[float, float]:
         first, best = self._first, self._best
         if best == math.inf:  # all that is known is one batch's loss, and not its noise
-            is_dense = block.stop - block.start >= 5
-            margin = max(0.3 * abs(first), 3 * block.spread) if is_dense else 2 * abs(first)
-            return first, first + margin
+            return first, first + abs(first) * (0.3 if block.stop - block.start >= 5 else 2)
         noise = max(12 * self._jitter, 1.5 * self._spread)
         return best, best + max((first - best) / 3, 0.2 * abs(best), noise)
+
+    def _confirms(self, block: _Block) -> bool:
+        is_noise_known = self._best < math.inf
+        has_exploded = self._recovered_below < self._first and self._rise is not None
+        return is_noise_known or has_exploded or block.median - self._first > 2 * block.spread
 
     def _look_for_rise(self, block: _Block, previous_start: int) -> None:
         first, size = self._first, abs(self._first)

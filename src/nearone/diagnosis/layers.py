@@ -50,6 +50,9 @@ def runaway_layer(history: History) -> Finding | None:
     """
     windows = [w for w in history.run.windows if w.get("layers")]
     windows = [w for w in windows if w["step"] <= history.last_step]
+    if windows:  # weight decay may have shrunk it since
+        largest = [np.fmax.reduce(_column(w, "weight_norm"), initial=0) for w in windows]
+        windows = windows[: int(np.argmax(largest)) + 1]
     if not windows or len(names := windows[-1]["layers"]["name"]) < 2:
         return None
     weights = np.nan_to_num(_column(windows[-1], "weight_norm"))
@@ -68,11 +71,14 @@ def runaway_layer(history: History) -> Finding | None:
         if growth[top] < 10 * max(np.median(growth[is_other]), 1):
             return None
         sign, factor = (
-            f"It has grown {growth[top]:.0f}-fold since step {windows[0]['step']:,}.",
+            f"It had grown {growth[top]:.0f}-fold since step {windows[0]['step']:,}.",
             0.1,
         )
     name = names[top]
-    text = f"{name} has a norm of {weights[top]:.3g}, and no other layer exceeds {rest:.3g}. {sign}"
+    text = (
+        f"At step {windows[-1]['step']:,} {name} had a norm of {weights[top]:.3g}, and no other "
+        f"layer exceeded {rest:.3g}. {sign}"
+    )
     figures = (
         Figure(f"The norm of {name}", float(weights[top]), exact=True),
         Figure("The largest norm in another layer", float(rest), exact=True),

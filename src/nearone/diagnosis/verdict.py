@@ -74,6 +74,9 @@ def _of_broken_run(
     earlier = history
     if collapse and (step := collapse.step):
         earlier = history.before(step - 10)
+        # A slow rise is noticed long after the warm-up that started it.
+        if not rate_to_blame and (high := rate.too_high(earlier, None)):
+            collapse, rate_to_blame = replace(collapse, remedy=high.remedy), [high]
         if rate_to_blame and collapse.remedy and collapse.remedy.step == 0:
             runaway = runaway or layers.layer_with_high_rate(history)
         if runaway:  # that layer's rate is to blame, and not the others'
