@@ -5,6 +5,8 @@ appended a step at a time, at the full level, with 200 layers in each of its 200
 """
 
 import argparse
+import json
+import re
 import statistics
 import tempfile
 import time
@@ -15,6 +17,7 @@ import numpy as np
 
 from nearone.record import RecordWriter, load_run
 from nearone.report import write_html
+from nearone.report.packing import unpack
 
 WINDOW, LAYERS, BATCH = 500, 200, 100
 SPIKE = 12345.0
@@ -108,7 +111,9 @@ def main():
     ]:
         verdict = "met" if value < target else "MISSED"
         print(f"{name:28}{value:7.3f} {unit:3} target under {target} {unit}: {verdict}")
-    print(f"a one-step spike is on the page: {'yes' if b',%r,' % SPIKE in page else 'NO'}")
+    loss = json.loads(re.search(rb'application/json">(.*?)</script>', page)[1])["data"][0]
+    drawn = unpack(loss["packed"]["y"]) if "packed" in loss else loss["y"]
+    print(f"a one-step spike is on the page: {'yes' if SPIKE in drawn else 'NO'}")
 
 
 if __name__ == "__main__":

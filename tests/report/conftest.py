@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from nearone.record import RecordWriter, load_run
+from nearone.trials import Trial
+from nearone.tuning.advice import Advice
 
 LAYERS = ("embedding.weight", "block.attention.weight", "block.mlp.weight", "head.weight")
 
@@ -61,7 +63,17 @@ def window_of(first, last, length, steps, layers, random):
 def make_run(tmp_path):
     """Record and load a run; `edit(logs, windows)` may change those before they are written."""
 
-    def make(name="run", steps=1000, level="full", window=100, layers=LAYERS, events=(), edit=None):
+    def make(
+        name="run",
+        steps=1000,
+        level="full",
+        window=100,
+        layers=LAYERS,
+        events=(),
+        edit=None,
+        edit_columns=None,
+        **info,
+    ):
         random = np.random.default_rng(steps)
         step = np.arange(1, steps + 1)
         rate = 1e-3 * np.minimum(step / 50, 1)
@@ -81,7 +93,9 @@ def make_run(tmp_path):
             windows = [each | {"run": whole_run(each["step"])} for each in windows]
         if edit:
             edit(logs, windows)
-        info = {"optimizer": "AdamW", "level": level, "window": window, "weights": 12345}
+        if edit_columns:
+            edit_columns(columns)
+        info = {"optimizer": "AdamW", "level": level, "window": window, "weights": 12345} | info
         with closing(RecordWriter.create(tmp_path / name, info, "id")) as writer:
             writer.write_steps(columns)
             for log_name, (logged_steps, values) in logs.items():
@@ -93,3 +107,9 @@ def make_run(tmp_path):
         return load_run(tmp_path / name)
 
     return make
+
+
+@pytest.fixture
+def advice():
+    trial = Trial(lr=0.003, steps=1000, batch_size=16, warmup=50, schedule="linear")
+    return Advice(trial, 0.001, 0.01, "high", ("A <b>note</b>.",), "validation", 8000, ())

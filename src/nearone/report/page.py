@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from nearone.record import belongs_to_record
-from nearone.report.charts import Chart, Label
+from nearone.report.charts import FAINT, Chart, Label
 from nearone.report.text import printable
 
-# Keeps a page under 10 MB: Plotly's code takes 5 MB, and a point about 25 bytes.
-_POINTS_PER_PAGE = 120_000
-_MAX_POINTS_PER_LINE, _MIN_POINTS_PER_LINE = 2000, 16
+_LABELS = {
+    "exact": "computed from the run itself",
+    "thinned": "only some of the run's values",
+    "bound": "holds under its stated conditions",
+    "estimate": "no guarantee",
+}
 # An earlier page is recognised by this text near its start.
 _SIGNATURE, _HEAD_BYTES = b"nearone</title>", 2**20
 
@@ -24,16 +27,24 @@ class Note:
 
     text: str
     alarming: bool = False
+    title: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.title}. {self.text}" if self.title else self.text
 
 
 @dataclass(frozen=True)
-class Overview:
-    """The box at the top of a page. A page on several runs has one for each."""
+class Card:
+    """The box at the top of a page, with the answer that the reader came for."""
 
-    label: str
-    colour: str
+    name: str
     description: str
-    notes: Sequence[Note]
+    headline: str
+    lead: str = ""
+    notes: Sequence[Note] = ()
+    colour: str = FAINT
+    tone: str = ""  # a verdict, which colours the headline
+    code: str = ""
 
 
 @dataclass
@@ -51,6 +62,7 @@ class Section:
     introduction: str
     charts: list[Chart]
     tables: list[Table] = field(default_factory=list)
+    notes: Sequence[Note] = ()
 
 
 def check_destination(path: str | os.PathLike[str]) -> None:
@@ -69,7 +81,7 @@ def check_destination(path: str | os.PathLike[str]) -> None:
 
 def write_page(
     heading: str,
-    overviews: Sequence[Overview],
+    cards: Sequence[Card],
     sections: Sequence[Section],
     path: str | os.PathLike[str],
 ) -> None:
@@ -79,12 +91,9 @@ def write_page(
 
     check_destination(path)
     for section in sections:
-        section.charts = [chart for chart in section.charts if chart.weight]
+        section.charts = [chart for chart in section.charts if not chart.is_empty]
         section.tables = [table for table in section.tables if table.rows]
     shown = [section for section in sections if section.charts or section.tables]
-    charts = [chart for section in shown for chart in section.charts]
-    share = _POINTS_PER_PAGE // max(sum(chart.weight for chart in charts), 1)
-    points = min(max(share, _MIN_POINTS_PER_LINE), _MAX_POINTS_PER_LINE)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("nearone.report", "assets"),
         autoescape=True,
@@ -93,7 +102,7 @@ def write_page(
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     page = environment.get_template("page.html").render(
-        heading=heading, overviews=overviews, sections=shown, points=points, plotly=get_plotlyjs()
+        heading=heading, cards=cards, sections=shown, labels=_LABELS, plotly=get_plotlyjs()
     )
     with suppress(FileExistsError):  # if that is a file, the write's error says so more clearly
         Path(path).parent.mkdir(parents=True)

@@ -6,8 +6,10 @@ import os
 import numpy as np
 
 from nearone.report.advice.charts import RateChart
-from nearone.report.charts import ALARM, Line, colour
-from nearone.report.page import Note, Overview, Section, Table, write_page
+from nearone.report.charts import ALARM, colour
+from nearone.report.line_chart import Line, Mark
+from nearone.report.page import Card, Note, Section, write_page
+from nearone.report.text import counted
 from nearone.tuning.advice import Advice
 from nearone.tuning.probes import Sweep
 
@@ -44,18 +46,27 @@ def _bars(seed: int, losses: dict[float, float]) -> list[str]:
 
 def write_html(advice: Advice, name: str, path: str | os.PathLike[str]) -> None:
     """Write the page on the workload called `name` to the file `path`."""
-    code = Table("Python", "estimate", [], [[line] for line in advice.code.splitlines()])
     introduction = (
         "Each probe is the whole run in fewer steps, with its schedule squeezed to fit. A longer "
         "run does best at a lower rate, so the advice lies below the best probe."
     )
-    notes = [Note(text, advice.confidence == "low") for text in advice.remarks]
-    tint = ALARM if advice.confidence == "low" else colour(0)
-    sections = [
-        Section("Probes", introduction, [_chart(sweep, advice) for sweep in advice.sweeps]),
-        Section("Lines to paste", "They do what Advice.build does.", [], [code]),
-    ]
-    write_page("Advice", [Overview(name, tint, advice.headline, notes)], sections, path)
+    probes = Section("Probes", introduction, [_chart(sweep, advice) for sweep in advice.sweeps])
+    write_page("Advice", [_card(advice, name)], [probes], path)
+
+
+def _card(advice: Advice, name: str) -> Card:
+    trial, is_unsure = advice.trial, advice.confidence == "low"
+    warmup = f"Warm up over {counted(trial.warmup, 'step')}" if trial.warmup else "Use no warm-up"
+    then = "decay linearly to 0 at" if trial.schedule == "linear" else "hold the rate until"
+    return Card(
+        name,
+        f"An estimate, for the {advice.judged_on} loss",
+        f"Learning rate {advice.lr:g}",
+        f"{warmup}, and {then} step {advice.steps:,}, with batches of {advice.batch_size:,}.",
+        [Note(text, is_unsure) for text in advice.remarks],
+        ALARM if is_unsure else colour(0),
+        code=advice.code,
+    )
 
 
 def _chart(sweep: Sweep, advice: Advice) -> RateChart:
@@ -63,10 +74,10 @@ def _chart(sweep: Sweep, advice: Advice) -> RateChart:
     for index, seed in enumerate(sweep.seeds):
         rates, losses = np.array(list(sweep.losses(seed).items())).T
         lines.append(Line(f"seed {seed}", rates, losses, colour(index)))
-    diverged = [result.trial.lr for result in sweep.results if result.diverged]
+    diverged = [Mark(result.trial.lr) for result in sweep.results if result.diverged]
     caption = f"The {advice.judged_on} loss at the end of each probe."
     if diverged:
         caption += " A red line is a probe that diverged."
     # Advice that was carried to another batch size does not belong among these probes.
     advised = advice.lr if sweep.results[0].trial.batch_size == advice.batch_size else None
-    return RateChart(_title(sweep), "exact", caption, lines, alarms=diverged, advised=advised)
+    return RateChart(_title(sweep), "exact", caption, lines, marks=diverged, advised=advised)

@@ -2,17 +2,18 @@
 
 from dataclasses import dataclass
 
-from nearone.report.charts import INK, Figure, LineChart, vertical_line
+from nearone.report.charts import INK, Figure, vertical_line
+from nearone.report.line_chart import LineChart
 
 
 @dataclass
 class RateChart(LineChart):
-    """Loss against rate. `alarms` are the rates that diverged."""
+    """Loss against rate. `marks` are the rates that diverged."""
 
     advised: float | None = None
 
-    def figure(self, points: int) -> Figure:
-        figure = super().figure(points)
+    def figure(self) -> Figure:
+        figure = super().figure()
         layout = figure["layout"]
         rates = sorted({rate for line in self.lines for rate in line.steps.tolist()})
         layout["xaxis"] |= {"type": "log", "tickvals": rates, "tickformat": ".2~g"}

@@ -1,12 +1,26 @@
+// Starting the page.
+
+for (const button of document.querySelectorAll(".code button")) {
+  button.addEventListener("click", async () => {
+    const code = button.nextElementSibling;
+    try {
+      await navigator.clipboard.writeText(code.textContent);
+      button.textContent = "Copied";
+    } catch {
+      // A page served over plain HTTP has no clipboard.
+      getSelection().selectAllChildren(code);
+      button.textContent = "Selected: press Ctrl+C";
+    }
+  });
+}
+
+const charts = [...document.querySelectorAll("figure")].map((figure) => new Chart(figure));
+
 (async () => {
-  const config = {
-    responsive: true,
-    displaylogo: false,
-    modeBarButtons: [["zoom2d", "pan2d", "resetScale2d", "toImage"]],
-  };
-  for (const chart of document.querySelectorAll(".chart")) {
-    const { data, layout } = JSON.parse(chart.nextElementSibling.textContent);
-    await Plotly.newPlot(chart, data, layout, config);
+  const distance = (chart) => Math.abs(chart.figure.getBoundingClientRect().top);
+  for (const chart of [...charts].sort((a, b) => distance(a) - distance(b))) {
+    await chart.start();
+    matchMedia("screen and (prefers-color-scheme: dark)").addEventListener("change", () => chart.draw());
     // Let the page paint and scroll between charts.
     await new Promise((resume) => setTimeout(resume));
   }

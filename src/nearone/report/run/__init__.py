@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nearone.record import Run
 from nearone.report.charts import colour
-from nearone.report.page import Overview, write_page
+from nearone.report.page import Card, write_page
 from nearone.report.run.notes import describe, notes
 from nearone.report.run.sections import run_sections
 from nearone.report.text import bullet, printable
@@ -24,11 +24,11 @@ def summary(runs: Run | Sequence[Run]) -> str:
 def write_html(runs: Run | Sequence[Run], path: str | os.PathLike[str]) -> None:
     """Write the report on one run, or on several overlaid, to the file `path`."""
     labelled = _labelled(runs)
-    overviews = [
-        Overview(label, colour(index), describe(run), notes(run))
+    cards = [
+        Card(label, "", describe(run), notes=notes(run), colour=colour(index))
         for index, (label, run) in enumerate(labelled.items())
     ]
-    write_page("Training report", overviews, run_sections(labelled), path)
+    write_page("Training report", cards, run_sections(labelled), path)
 
 
 def _labelled(runs: Run | Sequence[Run]) -> dict[str, Run]:

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from nearone.record import Run
-from nearone.report.charts import INK, Chart, Line, LineChart, colour
+from nearone.report.charts import INK, Chart, colour
 from nearone.report.downsampling import Array
+from nearone.report.line_chart import Line, LineChart
 from nearone.report.page import Section, Table
 from nearone.report.run.bound_chart import BoundChart
 from nearone.report.run.bounds import (

@@ -12,8 +12,9 @@ from nearone.report.run.overlay import Runs, Series, by_window, column, overlay
 
 def measure_section(runs: Runs) -> Section:
     def phase(run: Run) -> Series:
-        steps = np.array([window["step"] for window in run.windows])
-        return {"": (steps, np.array([PHASES.index(w["phase"]) for w in run.windows], float))}
+        windows = [window for window in run.windows if window.get("phase") in PHASES]
+        steps = np.array([window["step"] for window in windows])
+        return {"": (steps, np.array([PHASES.index(w["phase"]) for w in windows], float))}
 
     def gain(run: Run) -> Series:
         return {"": by_window(run.windows, "cooldown_gain")}

@@ -40,9 +40,9 @@ def notes(run: Run) -> list[Note]:
     if not (len(run.steps["step"]) or run.windows):
         return [*_events(run), Note("No step has been recorded yet.")]
     found = [*_events(run), *_gaps(run), *_loss(run)]
-    if run.windows:
+    if run.windows and "phase" in run.windows[-1]:
         # A short last window says little, so judge by the last whole one where there is one.
-        window = next((w for w in reversed(run.windows) if w["whole"]), run.windows[-1])
+        window = next((w for w in reversed(run.windows) if w.get("whole")), run.windows[-1])
         found += [*_phase(run, window), *_layers(run, window), *_tightest_bound(run)]
     else:
         found.append(Note("No window has ended yet, so it is too early to judge the descent."))

@@ -1,15 +1,14 @@
 """One chart of several runs, and the series that go into it."""
 
 from collections.abc import Callable
-from functools import reduce
-from operator import getitem
 from typing import Any
 
 import numpy as np
 
 from nearone.record import Run
-from nearone.report.charts import Label, Line, LineChart, colour
+from nearone.report.charts import Label, colour
 from nearone.report.downsampling import Array
+from nearone.report.line_chart import Line, LineChart, Mark
 from nearone.report.run.notes import first_non_finite
 
 Runs = dict[str, Run]
@@ -17,7 +16,8 @@ Runs = dict[str, Run]
 Series = dict[str, tuple[Array, ...]]
 """A run's lines in one chart: by name (empty for an only line), steps, values and any errors."""
 
-_DASHES = ("solid", "dash", "dot", "dashdot")
+# In pixels, as Plotly's named dashes grow with the width of the line.
+_DASHES = ("solid", "8px,5px", "2px,3px", "8px,3px,2px,3px")
 _MAX_IN_A_LEGEND = 12  # more would crowd out the chart
 
 
@@ -33,14 +33,14 @@ def overlay(
             look = colour(position if len(runs) > 1 else index), _DASHES[index % len(_DASHES)]
             lines.append(Line(name, steps, values, *look, *errors))
     ends = [int(end) for run in runs.values() for end in _ends(run.steps["step"])]
-    alarms = [event["step"] for run in runs.values() if (event := first_non_finite(run))]
+    marks = [Mark(event["step"]) for run in runs.values() if (event := first_non_finite(run))]
     return LineChart(
         title,
         label,
         caption,
         lines,
         span=(min(ends), max(ends)) if ends else None,
-        alarms=alarms,
+        marks=marks,
         legend=any(line.name for line in lines) and len(lines) <= _MAX_IN_A_LEGEND,
         **style,
     )
@@ -59,8 +59,10 @@ def column(name: str, *, logged: bool = False) -> Callable[[Run], Series]:
 
 
 def by_window(windows: list[dict[str, Any]], *keys: str) -> tuple[Array, Array]:
-    """Each window's last step, and its value under the nested `keys`, with NaN for None."""
-    values = [reduce(getitem, keys, window) for window in windows]
+    """Each window's last step, and its value under the nested `keys`, or NaN where it has none."""
+    values: list[Any] = windows
+    for key in keys:
+        values = [value and value.get(key) for value in values]
     return np.array([window["step"] for window in windows]), np.array(values, float)
 
 

@@ -1,23 +1,21 @@
 """What the page shows of the runs, section by section, and how far each figure can be trusted."""
 
 from collections import defaultdict
-from collections.abc import Callable
 
 import numpy as np
 
 from nearone.record import Run
-from nearone.report.charts import Heatmap
-from nearone.report.page import Section, Table
+from nearone.report.charts import Chart
+from nearone.report.page import Section
 from nearone.report.run.bound_section import bound_section
-from nearone.report.run.layers import NORMS, layer_history
+from nearone.report.run.layer_section import layer_section
 from nearone.report.run.measure_section import measure_section
-from nearone.report.run.overlay import Runs, Series, column, overlay, titled
-from nearone.report.text import listed, number
+from nearone.report.run.overlay import Runs, Series, column, overlay
+from nearone.report.text import listed
 
 _MAX_SCHEDULES = 8
 _SETTINGS = {"lr": "Learning rate α", "beta1": "β1", "beta2": "β2"}
 _NORMS = {
-    "gradient_norm": ("Gradient norm ‖g‖", "Of the minibatch, as the optimizer takes it."),
     "momentum_norm": ("Momentum norm ‖m‖", "Of the raw first moment."),
     "update_norm": ("Update norm ‖Δθ‖", "How far each step moved the weights."),
     "step_term": ("Step term", "What the length of each step adds to the measures."),
@@ -27,7 +25,7 @@ _NORMS = {
 
 
 def run_sections(runs: Runs) -> list[Section]:
-    builders = _logged, _schedules, measure_section, _norms, _layers, bound_section
+    builders = _logged, _schedules, measure_section, _norms, layer_section, bound_section
     return [build(runs) for build in builders]
 
 
@@ -45,72 +43,55 @@ def _logged(runs: Runs) -> Section:
 
 
 def _schedules(runs: Runs) -> Section:
-    def pick(setting: str) -> Callable[[Run], Series]:
-        return lambda run: _distinct_schedules(run, setting)
-
     return Section(
         "Schedules",
-        "The values that each step used. Groups with the same schedule share a line. "
-        f"Of more than {_MAX_SCHEDULES} schedules, that many are drawn, evenly spaced.",
-        [
-            overlay(runs, title, "exact", "", pick(setting), scale="linear")
-            for setting, title in _SETTINGS.items()
-        ],
+        "The values that each step used. Groups with the same schedule share a line.",
+        [_schedule_chart(runs, setting, title) for setting, title in _SETTINGS.items()],
     )
 
 
-def _distinct_schedules(run: Run, setting: str) -> Series:
+def _schedule_chart(runs: Runs, setting: str, title: str) -> Chart:
+    schedules = {run: _groups_by_schedule(run, setting) for run in runs.values()}
+
+    def pick(run: Run) -> Series:
+        alike = schedules[run]
+        shown = np.linspace(0, len(alike) - 1, min(len(alike), _MAX_SCHEDULES)).round().astype(int)
+        return {
+            f"group {listed(same)}" if len(alike) > 1 else "": (
+                run.steps["step"],
+                run.steps[f"{setting}/{same[0]}"],
+            )
+            for same in (alike[index] for index in shown)
+        }
+
+    chart = overlay(runs, title, "exact", "", pick, scale="linear")
+    if (most := max(map(len, schedules.values()))) > _MAX_SCHEDULES:
+        chart.left_out = f"Thinned: {_MAX_SCHEDULES} of {most} schedules, evenly spaced."
+    return chart
+
+
+def _groups_by_schedule(run: Run, setting: str) -> list[list[str]]:
     groups = defaultdict(list)
     for name, values in run.steps.items():
         if name.startswith(f"{setting}/") and name not in run.logged:
             groups[values.tobytes()].append(name.removeprefix(f"{setting}/"))
-    alike = list(groups.values())
-    shown = np.linspace(0, len(alike) - 1, min(len(alike), _MAX_SCHEDULES)).round().astype(int)
-    return {
-        f"group {listed(same)}" if len(groups) > 1 else "": (
-            run.steps["step"],
-            run.steps[f"{setting}/{same[0]}"],
-        )
-        for same in (alike[index] for index in shown)
-    }
+    return list(groups.values())
 
 
 def _norms(runs: Runs) -> Section:
+    caption = "Of each batch. A jump is a bad batch, or the start of an instability."
+    charts: list[Chart] = [
+        overlay(runs, "Gradient norm ‖g‖", "exact", caption, _gradient_norms, noisy=True)
+    ]
+    for name, (title, caption) in _NORMS.items():
+        charts.append(overlay(runs, title, "exact", caption, column(name), noisy=True))
     return Section(
-        "Norms",
-        "At each step, over all the weights. A log scale leaves zeros out.",
-        [
-            overlay(runs, title, "exact", caption, column(name), noisy=True)
-            for name, (title, caption) in _NORMS.items()
-        ],
+        "Norms", "At each step, over all the weights. A log scale leaves zeros out.", charts
     )
 
 
-def _layers(runs: Runs) -> Section:
-    section = Section(
-        "Layers",
-        "Root mean square a step, by tensor and window. Grey is zero, non-finite or no gradient. "
-        "A cell that covers several windows shows the largest.",
-        [],
-    )
-    for label, run in runs.items():
-        layers = layer_history(run)
-        if not layers.names:
-            continue
-        with np.errstate(all="ignore"):
-            relative = layers.norms["update_norm"] / layers.norms["weight_norm"]
-        maps = {"Gradient norm": layers.norms["gradient_norm"], "Update over weight norm": relative}
-        section.charts += [
-            Heatmap(titled(title, label, runs), "exact", "", layers.names, layers.edges, values)
-            for title, values in maps.items()
-        ]
-        current = set(layers.last_names)
-        rows = [
-            [name, *(number(layers.norms[norm][row, -1]) for norm in NORMS)]
-            for row, name in enumerate(layers.names)
-            if name in current
-        ]
-        header = ["Tensor", "Weight norm", "Gradient norm", "Update norm", "Moved"]
-        title = titled("Every tensor in the last window", label, runs)
-        section.tables.append(Table(title, "exact", header, rows, folded=True))
-    return section
+def _gradient_norms(run: Run) -> Series:
+    clipped, unclipped = column("gradient_norm")(run), column("unclipped_gradient_norm")(run)
+    if clipped and unclipped and (unclipped[""][1] > clipped[""][1]).any():
+        return {"before clipping": unclipped[""], "after clipping": clipped[""]}
+    return clipped or unclipped

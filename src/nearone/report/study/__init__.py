@@ -4,9 +4,9 @@ import os
 import textwrap
 
 from nearone.report.charts import colour
-from nearone.report.page import Overview, Table, write_page
+from nearone.report.page import Card, Table, write_page
 from nearone.report.study.sections import study_sections
-from nearone.report.study.text import describe, notes
+from nearone.report.study.text import describe, headline, notes
 from nearone.report.text import WIDTH, bullet, printable
 from nearone.study import Study
 
@@ -15,8 +15,8 @@ def summary(study: Study) -> str:
     """The verdicts as plain text. Lines that need attention start with `!`."""
     head = textwrap.fill(printable(f"{study.workload}: {describe(study)}"), WIDTH)
     tables = [_aligned(section.tables[0]) for section in study_sections(study)]
-    bullets = [bullet(note.text, note.alarming) for note in notes(study)]
-    return "\n\n".join([head, *tables, "\n".join(bullets)])
+    bullets = [bullet(str(note), note.alarming) for note in notes(study)]
+    return "\n\n".join([head, "\n".join([f"{headline(study)}.", *bullets]), *tables])
 
 
 def _aligned(table: Table) -> str:
@@ -28,5 +28,6 @@ def _aligned(table: Table) -> str:
 
 def write_html(study: Study, path: str | os.PathLike[str]) -> None:
     """Write the report to the file `path`."""
-    overview = Overview(f"Study of {study.workload}", colour(0), describe(study), notes(study))
-    write_page("Study of the paper's claims", [overview], study_sections(study), path)
+    name = f"Study of {study.workload}"
+    card = Card(name, describe(study), headline(study), notes=notes(study), colour=colour(0))
+    write_page("Study of the paper's claims", [card], study_sections(study), path)

@@ -35,10 +35,10 @@ class IntervalChart(Chart):
         self.rows = [row for row in self.rows if any(row in s for s in self.series.values())]
 
     @property
-    def weight(self) -> int:
-        return int(bool(self.rows))
+    def is_empty(self) -> bool:
+        return not self.rows
 
-    def figure(self, points: int) -> Figure:
+    def figure(self) -> Figure:
         count = len(self.rows)
         layout = layout_for(
             110 + count * (14 + 6 * len(self.series)),
@@ -70,6 +70,7 @@ class IntervalChart(Chart):
             }
             | {"thickness": 1.3, "width": 0},
             "text": list(map(estimate, intervals)),
+            "readings": [f"{row}: {estimate(each)}" for row, each in self.series[name].items()],
             "hoverinfo": "text+name",
             "mode": "markers",
             "marker": {"color": colour(index), "size": 6, "symbol": _SYMBOLS[index]},

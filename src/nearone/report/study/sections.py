@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from nearone.report.charts import Chart, Line, LineChart, colour
+from nearone.report.charts import Chart, colour
+from nearone.report.line_chart import Line, LineChart
 from nearone.report.page import Section, Table
 from nearone.report.study.charts import IntervalChart
 from nearone.report.study.text import bound_verdict, effect, estimate, size
@@ -79,7 +80,8 @@ def _claims(study: Study) -> Section:
         "∇f·(θ − θ*), over the run or its second half (late). The retuned loss gives each side "
         "its own best rate. A claim is supported if some interval shows a gain and none a loss, "
         "contradicted in the opposite case, and mixed if both occur. The validation loss has no "
-        "vote, as the paper is about the training loss.",
+        "vote, as the paper is about the training loss. (1.9) is the paper's condition that Adam's "
+        "second moment never falls, which monotone=True enforces.",
         [*charts[::2], *charts[1::2]],  # the ratios first
         [
             Table(
@@ -102,7 +104,9 @@ def _theorem_chart(check: TheoremCheck) -> Chart:
         means = np.array([mean.value for mean in curve.means])
         errors = np.array([mean.high for mean in curve.means]) - means
         bounds = np.array([bound.total for bound in curve.bounds])
-        plain = np.full(len(steps), curve.cauchy_schwarz)
+        plain = np.full(len(steps), curve.cauchy_schwarz, float)
+        for values in means, bounds, plain:
+            values[values <= 0] = np.nan
         lines += [
             Line(f"{measure} measure", steps, means, shade, errors=errors),
             Line(f"{measure}: theorem", steps, bounds, shade, "dash"),
@@ -111,8 +115,6 @@ def _theorem_chart(check: TheoremCheck) -> Chart:
     infinite = check.constants and check.constants.v_min == 0
     caption = "v* = 0 makes the theorem infinite. " if infinite else ""
     caption += "Means up to step K, where positive. Bounds are at plug-in constants."
-    for line in lines:
-        line.values[line.values <= 0] = np.nan
     # On two log axes, K^-p is a straight line.
     x_axis = {"title": {"text": "K", "standoff": 6}, "type": "log", "dtick": 1}
     title = f"Theorem {check.name}"

@@ -7,12 +7,26 @@ from collections.abc import Iterator
 from nearone.report.page import Note
 from nearone.report.text import counted, number
 from nearone.study import Study
-from nearone.study.claims import MEASURES
+from nearone.study.claims import MEASURES, Change, Support
 from nearone.study.intervals import Comparison, Interval
 from nearone.study.optimizers import BASELINE
 from nearone.study.theorems import Curve
 
 _NEAR_STATIONARY = 0.1  # the largest ‖∇f‖ at θ* without a warning, as a share of the initial one
+_CLAIMS = {
+    "β1 near 1": "a long memory for the momentum helps",
+    "β2 near 1": "a long memory for the gradients' size helps",
+    "A small rate": "a smaller learning rate helps",
+    "A large batch": "more samples in a batch help",
+    "Diminishing rates": "a rate that falls as 1/√step helps",
+    "Condition (1.9)": "it helps if Adam's second moment never falls, as with monotone=True",
+}
+_OUTCOMES = {
+    "supported": "lower",
+    "contradicted": "higher",
+    "mixed": "lower or higher, by how the rate is tuned,",
+    "unclear": "not clearly changed",
+}
 
 
 def estimate(interval: Interval | None) -> str:
@@ -61,21 +75,40 @@ def describe(study: Study) -> str:
     )
 
 
+def claims(study: Study) -> dict[str, list[Change]]:
+    """Each claim with its tests."""
+    names = dict.fromkeys(change.claim for change in study.changes)
+    return {name: [change for change in study.changes if change.claim == name] for name in names}
+
+
+def claim_verdict(tests: list[Change]) -> Support:
+    """By the training loss, since a measure can fall while the loss grows."""
+    found = {test.on_loss for test in tests} - {"unclear"}
+    return "mixed" if len(found) > 1 else found.pop() if found else "unclear"
+
+
+def headline(study: Study) -> str:
+    verdicts = list(map(claim_verdict, claims(study).values()))
+    return f"The loss supports {verdicts.count('supported')} of the paper's {len(verdicts)} claims"
+
+
 def notes(study: Study) -> list[Note]:
-    """What a reader needs to know beside the verdicts."""
-    return [*_of_claims(study), *_of_theorems(study), *_of_optimizers(study), *_of_method(study)]
+    """Each claim's verdict, and then what a reader needs to know beside them."""
+    parts = claim_notes, _of_measures, _of_theorems, _of_optimizers, _of_method
+    return [note for part in parts for note in part(study)]
 
 
-def _of_claims(study: Study) -> Iterator[Note]:
-    def tally(verdicts: list[str]) -> str:
-        return ", ".join(f"{count} {name}" for name, count in Counter(verdicts).most_common())
+def claim_notes(study: Study) -> Iterator[Note]:
+    for claim, tests in claims(study).items():
+        found = Counter(test.on_loss for test in tests)
+        outcomes = " and ".join(f"{_OUTCOMES[name]} in {n}" for name, n in found.most_common())
+        tried = counted(len(tests), "test")
+        text = f"The claim is that {_CLAIMS[claim]}. Of {tried}, the loss was {outcomes}."
+        yield Note(text, title=f"{claim}: {claim_verdict(tests)}")
 
+
+def _of_measures(study: Study) -> Iterator[Note]:
     changes = study.changes
-    yield Note(
-        f"Of {len(changes)} tests of the paper's claims, the measures find "
-        f"{tally([c.on_measures for c in changes])}; the loss finds "
-        f"{tally([c.on_loss for c in changes])}."
-    )
     if names := [c.name for c in changes if any(c.effects[m].after.high < 0 for m in MEASURES)]:
         yield Note(
             "A measure is negative, which the paper counts as small but which does not show "
