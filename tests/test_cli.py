@@ -18,6 +18,7 @@ def test_demo_trains_as_torch_does_on_the_kernel_and_reports(tmp_path, capsys, e
     assert ours == pytest.approx(theirs, abs=0.002)
     assert ours < losses[0] - 1
     assert not eager_positions
+    assert re.match(r"transformer: .*\n  Healthy: .*\n  Next: ", printed)
     assert "theorem 3.3" in printed.lower()
     assert (tmp_path / "report.html").stat().st_size > 100_000
 

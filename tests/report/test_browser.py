@@ -8,6 +8,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from nearone import diagnose
 from nearone.report import advice as advice_report
 from nearone.report import write_html
 
@@ -71,13 +72,24 @@ def axis_range(figure, axis):
     return figure.locator(".chart").evaluate(f"chart => chart.layout.{axis}axis.range")
 
 
-def test_one_run_is_drawn_and_labelled(show, make_run):
-    page = show(make_run())
-    assert "Held up by noise" in page.locator("article").inner_text()
-    assert page.locator("section h2").count() == 6
+def test_the_first_screen_has_the_verdict_the_next_step_and_the_marked_loss(show, make_run):
+    def diverge(logs, windows):
+        logs["loss"][1][900:] += 30
+
+    page = show(run := make_run(edit=diverge), viewport={"width": 1280, "height": 720})
+    diagnosis, loss = diagnose(run), chart(page, "Loss")
+    assert page.locator(".headline").inner_text() == "Broken: diverged at step 901"
+    assert page.locator(".lead").inner_text() == f"Next: {diagnosis.next_step}"
+    assert loss.locator(".shape-label-text").all_text_contents() == [
+        finding.kind for finding in diagnosis.findings
+    ]
+    expect(loss.locator(".chart")).to_be_in_viewport(ratio=1)
+    assert not re.search("descending|by noise|decaying", page.locator("main").inner_text(), re.I)
+    sections = ["Schedules", "Norms", "Layers", "Measures", "Bounds"]
+    assert page.locator("section h2").all_inner_texts() == sections
     labels = page.locator("figure h3 .label").all_inner_texts()
     assert len(labels) == page.locator("figure").count()
-    assert set(labels) == {"exact", "estimate", "bound"}
+    assert set(labels) == {"exact", "bound"}
     table = page.locator(".bound-table").inner_text()
     assert "needs Condition (1.9)" in table
     assert "v* is zero" in table
@@ -87,7 +99,7 @@ def test_one_run_is_drawn_and_labelled(show, make_run):
 
 def test_zooming_shows_every_step_and_the_y_axis_follows(show, make_run):
     run = make_run(steps=100_000, level="basic", window=50_000, edit_columns=only_rates)
-    loss = chart(page := show(run), "loss")
+    loss = chart(page := show(run), "Loss")
     assert loss.locator(".label").inner_text() == "exact"
     box = loss.locator(".nsewdrag").bounding_box()
     for _ in range(3):
@@ -122,10 +134,9 @@ def test_values_are_read_and_tables_sorted_by_keyboard(show, make_run):
             chart(page, title).locator(".chart").press(key)
         return chart(page, title).locator("output").inner_text()
 
-    assert read("loss", "End", "ArrowLeft") == f"loss, step 999: {run.steps['loss'][998]:.6g}"
-    read("loss", "+", "+", "Home")
-    assert axis_range(chart(page, "loss"), "x")[1] < 100
-    assert read("Plateau test", "End").endswith("step 1,000: noise")
+    assert read("Loss", "End", "ArrowLeft") == f"Loss, step 999: {run.steps['loss'][998]:.6g}"
+    read("Loss", "+", "+", "Home")
+    assert axis_range(chart(page, "Loss"), "x")[1] < 100
     assert read("Bounds on the gradient measure", "Home", "ArrowDown") == "bound, sharp: 0.75"
     reading = read("Gradient norm", "Home", "ArrowDown")
     assert reading == "block.attention.weight, steps 1 to 100: 0.000513"
@@ -143,7 +154,7 @@ def test_values_are_read_and_tables_sorted_by_keyboard(show, make_run):
 
 def test_on_a_phone_a_swipe_scrolls_and_nothing_is_covered_or_off_screen(show, make_run):
     page = show(make_run(steps=300, edit_columns=only_rates), **PHONE)
-    loss = chart(page, "loss")
+    loss = chart(page, "Loss")
     before, box = axis_range(loss, "x"), loss.locator(".chart").bounding_box()
     assert loss.locator(".tools").bounding_box()["y"] + 32 <= box["y"]
     assert page.locator(".modebar").count() == 0
@@ -228,6 +239,7 @@ def test_markup_in_names_stays_text(show, make_run):
 
     name, layer = "a &lt; b", "<b>x</b></script>"
     events = [{"step": 1, "kind": "non-finite gradient", "tensor": MARKUP}]
+    events[0]["layers"] = {"name": [layer, MARKUP], "gradient_norm": [1.0, math.nan]}
     page = show(
         make_run(name, steps=2, level="basic", layers=[layer, MARKUP], events=events, edit=log),
         make_run("plain", steps=0),

@@ -64,7 +64,7 @@ def test_a_crowded_page_stays_small_and_keeps_its_spikes(make_run, tmp_path):
     write_html(make_run(steps=4000, window=10, layers=layers, edit=crowd), tmp_path / "page.html")
     assert (tmp_path / "page.html").stat().st_size < 10e6
     drawn = figures(tmp_path / "page.html")
-    loss = drawn["loss"]["data"][0]["packed"]
+    loss = drawn["Loss"]["data"][0]["packed"]
     assert (1235, 77.0) in zip(unpack(loss["x"]), unpack(loss["y"]), strict=True)
     assert cells(drawn["Gradient norm"])[5].max() == 1e9
 
@@ -83,11 +83,11 @@ def test_what_is_thinned_says_so_and_is_not_labelled_exact(make_run, tmp_path):
 
     layers, page = [f"layer {n}" for n in range(1100)], tmp_path / "page.html"
     write_html(make_run(steps=100_001, level="basic", window=1000, layers=layers, edit=log), page)
-    found = [labels(page)[title] for title in ("loss", "sparse", "Gradient norm")]
+    found = [labels(page)[title] for title in ("Loss", "sparse", "Gradient norm")]
     assert found == ["thinned", "exact", "thinned"]
     assert "lowest and highest of every 11 or fewer" in page.read_text("utf-8")
     assert "largest of up to 2 windows" in page.read_text("utf-8")
-    loss = figures(page)["loss"]["data"][0]["packed"]
+    loss = figures(page)["Loss"]["data"][0]["packed"]
     assert (54_322, 77.0) in zip(unpack(loss["x"]), unpack(loss["y"]), strict=True)
 
 
@@ -100,7 +100,7 @@ def test_equal_lines_show_around_each_other_and_heatmaps_share_a_scale(make_run,
     drawn = figures(tmp_path / "page.html")
     under, over = (trace["line"]["width"] for trace in drawn["β1"]["data"])
     assert under >= over + 2
-    assert {trace["line"]["width"] for trace in drawn["loss"]["data"]} == {over}
+    assert {trace["line"]["width"] for trace in drawn["Loss"]["data"]} == {over}
     maps = [drawn[f"Gradient norm: {name}"]["data"][0] for name in "ab"]
     assert [(each["zmin"], each["zmax"]) for each in maps] == [(maps[0]["zmin"], 2)] * 2
 
@@ -151,6 +151,21 @@ def test_a_run_of_torchs_optimizer_that_ends_in_bare_rows(make_run, tmp_path):
     assert len(unpack(drawn["Gradient norm ‖g‖"]["data"][0]["packed"]["y"])) == 970
 
 
+def test_without_a_loss_the_page_opens_on_the_gradient(make_run, tmp_path):
+    write_html(make_run(edit=lambda logs, _: logs.clear()), tmp_path / "page.html")
+    assert next(iter(figures(tmp_path / "page.html"))) == "Size of the gradient"
+
+
+def test_validation_losses_share_the_first_chart(make_run, tmp_path):
+    def log(logs, windows):
+        logs.update(eval_loss=([1, 2], [2.0, 1.0]), accuracy=([1, 2], [0.1, 0.2]))
+
+    write_html(make_run(edit=log), tmp_path / "page.html")
+    drawn = figures(tmp_path / "page.html")
+    assert list(drawn)[:2] == ["Loss", "accuracy"]
+    assert [line["name"] for line in drawn["Loss"]["data"]] == ["loss", "eval_loss"]
+
+
 def test_a_record_whose_windows_lack_most_keys(tmp_path):
     assert report(Path(__file__).parents[1] / "record/format_1", "--out", tmp_path / "a.html") == 0
 
@@ -172,7 +187,7 @@ def test_a_negative_loss_is_never_put_on_a_log_scale(make_run, tmp_path):
 
     write_html(make_run(steps=3, edit=log), tmp_path / "page.html")
     drawn = figures(tmp_path / "page.html")
-    scales = [drawn[name]["layout"]["yaxis"]["type"] for name in ("loss", "positive")]
+    scales = [drawn[name]["layout"]["yaxis"]["type"] for name in ("Loss", "positive")]
     assert scales == ["linear", "log"]
 
 
@@ -180,7 +195,7 @@ def test_the_command_prints_the_summary_and_writes_the_page(make_run, tmp_path, 
     first, second = make_run("first", steps=200), make_run("second", steps=0)
     assert report(first.path, second.path) == 0
     assert re.search(r"first: AdamW.*second: AdamW.*report\.html", capsys.readouterr().out, re.S)
-    assert "loss" in figures(first.path / "report.html")
+    assert "Loss" in figures(first.path / "report.html")
     assert report(second.path, "--out", tmp_path / "new" / "page.html") == 0
     assert figures(tmp_path / "new" / "page.html") == {}
     with pytest.raises(OSError, match="--out"):

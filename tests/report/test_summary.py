@@ -1,9 +1,11 @@
 """What the report says in words."""
 
 import math
+import re
 
 import pytest
 
+from nearone import diagnose
 from nearone.record import load_run
 from nearone.report import summary
 
@@ -12,37 +14,26 @@ def said(*runs):
     return " ".join(summary(runs).split())
 
 
-def test_a_healthy_run_gets_its_phase_gain_and_tightest_bound(make_run):
-    text = said(make_run())
-    assert text.startswith("run: AdamW, 12,345 weights, steps 1 to 1,000, 10.0 s, full level")
-    assert "Held up by noise over steps 901 to 1,000" in text
-    assert "lower the loss by about 0.025 (an estimate)" in text
+def test_a_healthy_run_leads_with_its_verdict_and_ends_with_its_tightest_bound(make_run):
+    text = said(run := make_run())
+    assert text.startswith(
+        "run: AdamW, 12,345 weights, steps 1 to 1,000, 10.0 s, full level "
+        f"Healthy: nothing wrong was found. Next: {diagnose(run).next_step}"
+    )
     assert 'gradient measure is "sharp": 0.75, 1.5 times the measured 0.5' in text
-    assert "dominant term is sharp major" in text
+    assert text.endswith("dominant term is sharp major.")
+    assert "Overfitting was not checked" in text
     assert "!" not in text
+    assert "bound" not in said(make_run("basic", level="basic"))
 
 
-def test_the_last_whole_window_is_judged_and_a_missing_gain_explained(make_run):
-    text = said(make_run(steps=150, level="basic", window=70))
-    assert "over steps 71 to 140" in text
-    assert "bound" not in text
-
-    def descend(logs, windows):
-        del windows[3:]
-
-    text = said(make_run("early", edit=descend))
-    assert "Still descending over steps 201 to 300" in text
-    assert "not known: the run is still descending." in text
-
-
-def test_dead_frozen_and_exploding_layers_are_named(make_run):
+def test_dead_layers_are_findings_and_frozen_ones_are_not(make_run):
     def spoil(logs, windows):
-        windows[-1]["layers"]["gradient_norm"][:3] = 0.0, math.nan, 1e4
+        windows[-1]["layers"]["gradient_norm"][:2] = 0.0, math.nan
 
     text = said(make_run(edit=spoil))
-    assert "! Dead: embedding.weight (" in text
+    assert re.search(r"! Dead layer\.[^!]* embedding.weight", text)
     assert "- Frozen or unused: block.attention.weight (" in text
-    assert "! Exploding: block.mlp.weight (" in text
 
 
 def test_a_run_that_blows_up_in_an_unfinished_window_says_so_first(make_run):
@@ -53,13 +44,16 @@ def test_a_run_that_blows_up_in_an_unfinished_window_says_so_first(make_run):
 
     events = [{"step": 1005, "kind": "non-finite gradient", "tensor": "head.weight"}]
     run = make_run(steps=1010, events=events, edit=blow_up)
-    assert (
-        "! The first non-finite gradient came at step 1,005, in head" in summary(run).split("\n")[1]
+    assert summary(run).split("\n")[1] == "  Broken: non-finite at step 1,005."
+    assert not re.search("decay|descending|loss went", said(run), re.I)
+
+
+def test_a_few_skipped_steps_raise_no_alarm(make_run):
+    text = said(
+        make_run(events=[{"step": n, "kind": "skipped step", "tensor": None} for n in (1, 2)])
     )
-    assert "loss was first infinite at step 1,005" in said(run)
-    assert "not finite over steps 1,001 to 1,010" in said(run)
-    assert "block.mlp.weight and 1 more" in said(run)
-    assert "Decaying" not in said(run)
+    assert "- 2 steps skipped, first at step 1." in text
+    assert "!" not in text
 
 
 @pytest.mark.parametrize(
@@ -79,7 +73,7 @@ def test_bounds_without_a_ratio(make_run, change, expected):
     [
         ([10, 500], [-1.0, -3.0], "from -1 at step 10 to -3 at step 500"),
         ([7], [2.0], "The loss was 2 at step 7"),
-        ([7], [math.nan], "No logged loss is finite"),
+        ([7], [math.nan], "non-finite at step 7"),
     ],
 )
 def test_sparse_negative_and_non_finite_losses(make_run, steps, values, expected):
@@ -88,8 +82,8 @@ def test_sparse_negative_and_non_finite_losses(make_run, steps, values, expected
 
 def test_runs_too_short_to_judge(make_run):
     assert "No step has been recorded" in said(make_run("empty", steps=0))
-    assert "unfinished window" in said(make_run("one", steps=1))
-    assert "too early" in said(make_run("live", edit=lambda _, windows: windows.clear()))
+    assert "The rate was not judged" in said(make_run("one", steps=1))
+    assert "Next: " in said(make_run("live", edit=lambda _, windows: windows.clear()))
     with pytest.raises(ValueError, match="at least one run"):
         summary([])
 
@@ -101,8 +95,10 @@ def test_equal_folder_names_are_told_apart(make_run):
 
 
 def test_names_cannot_steer_the_terminal(make_run):
-    events = [{"step": 1, "kind": "non-finite gradient", "tensor": "\x1b[2J\r\x9b\u202eβ"}]
-    text = summary(make_run(steps=1, events=events))
+    def kill(logs, windows):
+        windows[-1]["layers"]["gradient_norm"][0] = 0.0
+
+    text = summary(make_run("\x1b[1m", layers=["\x1b[2J\r\x9b\u202eβ", "b", "c"], edit=kill))
     assert r"\x1b[2J\r\x9b\u202eβ" in text
     assert text.replace("\n", "").isprintable()
 
@@ -110,16 +106,15 @@ def test_names_cannot_steer_the_terminal(make_run):
 def test_a_loss_that_turns_nan_is_flagged(make_run):
     logged = [1, 2, 2, 4, 5], [1.0, math.nan, 0.9, math.nan, math.nan]
     run = make_run(steps=5, edit=lambda logs, _: logs.update(loss=logged))
-    assert "! The loss was first NaN at step 4." in said(run)
+    assert "Broken: non-finite at step 4." in said(run)
 
 
-def test_renamed_tensors_do_not_explode_and_namesakes_are_told_apart(make_run):
+def test_namesakes_are_told_apart(make_run):
     def rename(logs, windows):
-        windows[-1]["layers"] |= {"name": list("wwbb"), "gradient_norm": [0.0, 1.0, 1.0, 0.0]}
+        windows[-1]["layers"] |= {"name": list("wwbb"), "gradient_norm": [math.nan, 1, 1, math.nan]}
 
     text = said(make_run(steps=200, edit=rename))
-    assert "Exploding" not in text
-    assert "Dead: w, b (2) (" in text
+    assert "Frozen or unused: w, b (2) (" in text
 
 
 def test_steps_lost_from_the_end_of_the_record_are_counted(make_run):

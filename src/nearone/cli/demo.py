@@ -14,6 +14,8 @@ import nearone
 from nearone import report
 from nearone.record import holds_run
 from nearone.report.page import check_destination
+from nearone.report.run.bounds import tightest_bound
+from nearone.report.text import bullet
 from nearone.workloads.synthetic import NoisyQuadratic
 from nearone.workloads.text import (
     CONTEXT,
@@ -26,7 +28,7 @@ from nearone.workloads.text import (
 BATCH_SIZE, LR = 16, 3e-3
 TIMED_STEPS = 100
 THEOREM_RATES = {"theorem-3.3": 0.01, "theorem-3.6": 0.3}
-PAGES = {"theorems.html": list(THEOREM_RATES), "report.html": ["transformer"]}
+PAGES = ("report.html", "theorems.html")
 
 
 class TimedTraining:
@@ -69,12 +71,16 @@ def run(arguments: argparse.Namespace) -> int:
     for name, lr in THEOREM_RATES.items():
         train_quadratic(folder / name, name.removeprefix("theorem-"), lr, arguments.steps)
 
-    print("The paper's theorems are infinite on a transformer, so first a noisy quadratic:\n")
-    for page, names in PAGES.items():
-        runs = [nearone.load_run(folder / name) for name in names]
-        report.write_html(runs, folder / page)
-        print(report.summary(runs), f"Open {folder / page}\n", sep="\n")
-    print(comparison)
+    transformer = nearone.load_run(folder / "transformer")
+    quadratics = {name: nearone.load_run(folder / name) for name in THEOREM_RATES}
+    page, theorems = (folder / name for name in PAGES)
+    report.write_html(transformer, page)
+    report.write_html(list(quadratics.values()), theorems)
+    print(report.summary(transformer), f"Open {page}", "", comparison, "", sep="\n")
+    print("The paper's theorems are infinite on a transformer. On a noisy quadratic:")
+    for name, quadratic in quadratics.items():
+        print(bullet(f"{name}: {' '.join(tightest_bound(quadratic))}", False, indent="  "))
+    print(f"Open {theorems}")
     return 0
 
 

@@ -67,7 +67,6 @@ class LineChart(Chart):
     lines: list[Line]
     scale: Literal["auto", "linear", "log"] = "auto"
     noisy: bool = False  # draws each long line faintly, under its local means
-    levels: Sequence[str] = ()  # names for the values 0, 1, ...
     span: tuple[int, int] | None = None
     marks: Sequence[Mark] = ()
     legend: bool = True
@@ -103,16 +102,6 @@ class LineChart(Chart):
             first, last = self.span
             margin = max((last - first) / 50, 0.5)
             layout["xaxis"]["range"] = [first - margin, last + margin]
-        if self.levels:
-            count = len(self.levels)
-            layout["yaxis"] |= {
-                "tickvals": list(range(count)),
-                "ticktext": list(self.levels),
-                "range": [-0.5, count - 0.5],
-                "zeroline": False,
-            }
-            layout |= {"scattermode": "group", "scattergap": 0.5}  # equal marks side by side
-            return figure | {"levels": list(self.levels)}
         if values.min() == values.max():  # Plotly would label a constant 0.999 as 1
             layout["yaxis"] |= {"tickvals": rounded(values[:1]), "ticktext": [f"{values[0]:.10g}"]}
         return figure | {"follows": True}  # the y axis follows a zoom
@@ -123,7 +112,7 @@ class LineChart(Chart):
             shapes.append(vertical_line(mark.step, mark.colour, dash="dot"))
             if mark.text:
                 is_late = self.span and mark.step > sum(self.span) / 2
-                label = {"text": chart_text(mark.text), "font": {"color": mark.colour, "size": 12}}
+                label: Figure = {"text": chart_text(mark.text), "font": {"color": mark.colour}}
                 label |= {"textposition": "end", "textangle": 0, "yanchor": "top", "padding": 4}
                 label["xanchor"] = "right" if is_late else "left"
                 shapes[-1] |= {"label": label, "y1": 1 - 0.08 * (index % 6)}  # a row for each
@@ -142,9 +131,6 @@ class LineChart(Chart):
             **self._points(line),
         }
         trace["hovertemplate"] = f"step %{{x:,.0f}}: %{{y:.{trace['digits']}~g}}"
-        if self.levels:
-            trace |= {"mode": "markers", "marker": {"size": 7}, "hovertemplate": "step %{x:,.0f}"}
-            trace["orientation"] = "h"
         return trace
 
     def _points(self, line: Line) -> Figure:

@@ -9,7 +9,7 @@ from typing import Any
 
 from nearone.record import belongs_to_record
 from nearone.report.charts import FAINT, Chart, Label
-from nearone.report.text import printable
+from nearone.report.text import bullet, printable, wrapped
 
 _LABELS = {
     "exact": "computed from the run itself",
@@ -46,11 +46,17 @@ class Card:
     tone: str = ""  # a verdict, which colours the headline
     code: str = ""
 
+    def __str__(self) -> str:
+        lines = [printable(f"{self.name}: {self.description}")]
+        lines += [wrapped(text, "  ", "  ") for text in (f"{self.headline}.", self.lead) if text]
+        lines += [bullet(str(note), note.alarming, indent="  ") for note in self.notes]
+        return "\n".join(lines)
+
 
 @dataclass
 class Table:
     title: str
-    label: Label
+    label: Label | None
     header: list[str]
     rows: list[list[str]]
     folded: bool = False
@@ -62,7 +68,7 @@ class Section:
     introduction: str
     charts: list[Chart]
     tables: list[Table] = field(default_factory=list)
-    notes: Sequence[Note] = ()
+    notes: Sequence[Note] = ()  # shown under the charts
 
 
 def check_destination(path: str | os.PathLike[str]) -> None:
@@ -93,7 +99,7 @@ def write_page(
     for section in sections:
         section.charts = [chart for chart in section.charts if not chart.is_empty]
         section.tables = [table for table in section.tables if table.rows]
-    shown = [section for section in sections if section.charts or section.tables]
+    shown = [section for section in sections if section.charts or section.tables or section.notes]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("nearone.report", "assets"),
         autoescape=True,

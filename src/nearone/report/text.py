@@ -16,11 +16,15 @@ def printable(text: str) -> str:
 
 def bullet(text: str, alarming: bool, indent: str = "") -> str:
     """An item of a list in the terminal. One that needs attention starts with `!`."""
+    return wrapped(text, indent + ("! " if alarming else "- "), indent + "  ")
+
+
+def wrapped(text: str, first_indent: str, indent: str) -> str:
     return textwrap.fill(
         printable(text),
         WIDTH,
-        initial_indent=indent + ("! " if alarming else "- "),
-        subsequent_indent=indent + "  ",
+        initial_indent=first_indent,
+        subsequent_indent=indent,
         break_long_words=False,
         break_on_hyphens=False,
     )

@@ -95,7 +95,7 @@ class Chart {
     const range = this.range ?? [-Infinity, Infinity];
     const visible = within(trace, range, 1);
     const line = { ...trace, ...extremes(visible, BUCKETS) };
-    if (visible.x.length <= MARKERS_UP_TO && line.mode === "lines") line.mode = "lines+markers";
+    if (visible.x.length <= MARKERS_UP_TO) line.mode = "lines+markers";
     if (!noisy || visible.x.length <= 2 * MEAN_POINTS) return [line];
     const mean = means(ownMeans ? within(ownMeans, range, 1) : visible, MEAN_POINTS);
     return [
@@ -150,9 +150,8 @@ class Chart {
       }));
     }
     if (trace.hoverinfo === "skip") return [];
-    const value = (y) => (this.levels ? this.levels[y] : spelt(y, trace.digits));
     const axis = this.layout.xaxis.title.text;
-    return [{ x: trace.x, read: (i) => `${name}, ${axis} ${at(trace.x[i])}: ${value(trace.y[i])}` }];
+    return [{ x: trace.x, read: (i) => `${name}, ${axis} ${at(trace.x[i])}: ${spelt(trace.y[i], trace.digits)}` }];
   }
 
   // Returns whether the key does anything.

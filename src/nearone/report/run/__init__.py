@@ -2,33 +2,35 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from nearone.diagnosis import diagnose
 from nearone.record import Run
-from nearone.report.charts import colour
-from nearone.report.page import Card, write_page
-from nearone.report.run.notes import describe, notes
+from nearone.report.page import Note, write_page
+from nearone.report.run.bounds import tightest_bound
+from nearone.report.run.notes import describe, remarks, verdict_card
 from nearone.report.run.sections import run_sections
-from nearone.report.text import bullet, printable
 
 
 def summary(runs: Run | Sequence[Run]) -> str:
-    """How each run is doing, as plain text. Lines that need attention start with `!`."""
-    paragraphs = []
-    for label, run in _labelled(runs).items():
-        bullets = (bullet(note.text, note.alarming, indent="  ") for note in notes(run))
-        paragraphs.append("\n".join([printable(f"{label}: {describe(run)}"), *bullets]))
-    return "\n\n".join(paragraphs)
+    """Each run's verdict and next step, as plain text. Findings start with `!`."""
+    labelled = _labelled(runs)
+    diagnoses = {label: diagnose(run) for label, run in labelled.items()}
+    cards = []
+    for label, run in labelled.items():
+        card = verdict_card(diagnoses[label], label, describe(run))
+        notes = [*card.notes, *remarks(run, diagnoses[label]), *map(Note, tightest_bound(run))]
+        cards.append(replace(card, notes=notes))
+    return "\n\n".join(map(str, cards))
 
 
 def write_html(runs: Run | Sequence[Run], path: str | os.PathLike[str]) -> None:
     """Write the report on one run, or on several overlaid, to the file `path`."""
     labelled = _labelled(runs)
-    cards = [
-        Card(label, "", describe(run), notes=notes(run), colour=colour(index))
-        for index, (label, run) in enumerate(labelled.items())
-    ]
-    write_page("Training report", cards, run_sections(labelled), path)
+    diagnoses = {label: diagnose(run) for label, run in labelled.items()}
+    cards = [verdict_card(diagnoses[name], name, describe(run)) for name, run in labelled.items()]
+    write_page("Training report", cards, run_sections(labelled, diagnoses), path)
 
 
 def _labelled(runs: Run | Sequence[Run]) -> dict[str, Run]:

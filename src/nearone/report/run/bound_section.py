@@ -10,7 +10,7 @@ from nearone.record import Run
 from nearone.report.charts import INK, Chart, colour
 from nearone.report.downsampling import Array
 from nearone.report.line_chart import Line, LineChart
-from nearone.report.page import Section, Table
+from nearone.report.page import Note, Section, Table
 from nearone.report.run.bound_chart import BoundChart
 from nearone.report.run.bounds import (
     MEASURES,
@@ -18,27 +18,47 @@ from nearone.report.run.bounds import (
     bounds_of,
     full_windows,
     latest_bounds,
+    tightest_bound,
 )
 from nearone.report.run.overlay import Runs, by_window, titled
 from nearone.report.text import number, step_range
+
+_BOUNDS = {
+    "sharp": "It follows the run step by step and gives little away, so it is the closest.",
+    "lean": "A shorter proof than the paper's, from the run's largest gradient and distance.",
+    "general": "The paper's own argument, for any schedule.",
+    "theorem": "Each of 3.1 to 3.6 is that argument for one of the paper's six schedules.",
+    "cauchy-schwarz": "Gradient size times distance, with no analysis: the mark to beat.",
+}
+_CONSTANTS = {
+    "D": "A bound, not exact, on the weights' largest distance from their latest values",
+    "D_tilde": "The largest squared distance of any one weight from its latest value",
+    "B": "The largest norm of a gradient or of the momentum",
+    "M": "The largest squared entry of a gradient",
+    "v_min": "The smallest entry of the second moment",
+    "d": "The number of weights",
+}
 
 
 def bound_section(runs: Runs) -> Section:
     section = Section(
         "Bounds",
-        "Upper bounds on this run's mean measures, from its own constants, against its latest "
-        "weights. Each holds under the conditions in the table. They explain a run afterwards, and "
-        "predict nothing.",
+        "A bound is a ceiling that mathematics puts on a measure, from this run's own largest "
+        "gradients and distances, against its latest weights. Each holds under the conditions in "
+        "the table. They explain a run afterwards, and predict nothing.",
         [],
     )
+    notes, kinds = [], set()
     for position, (label, run) in enumerate(runs.items()):
         bounds = latest_bounds(run)
+        notes += [Note(text, title=label if len(runs) > 1 else "") for text in tightest_bound(run)]
+        kinds |= {bound.name.split()[0] for bound in bounds}
         for measure in MEASURES:
             if finite := [b for b in bounds if b.measure == measure and b.is_finite]:
                 title = titled(f"Bounds on the {measure} measure", label, runs)
                 caption = (
-                    "Under each name is its dominant term. A hollow mark is the size of a "
-                    "negative value. Conditions are in the table."
+                    "Under each name is its dominant (largest) term. A hollow mark is the size of "
+                    "a negative value. Conditions are in the table."
                 )
                 section.charts.append(BoundChart(title, "bound", caption, finite, colour(position)))
         section.charts += _bound_histories(run, label, runs)
@@ -53,15 +73,16 @@ def bound_section(runs: Runs) -> Section:
             Table(
                 titled("Realised constants", label, runs),
                 "exact",
-                ["Constant", "Value"],
+                ["Constant", "Value", "Meaning"],
                 [
-                    ["D (a bound, not exact)" if name == "D" else name, number(value)]
+                    [name, number(value), _CONSTANTS.get(name, "")]
                     for window in full_windows(run)[-1:]
                     for name, value in window["run"]["constants"].items()
                 ],
                 folded=True,
             ),
         ]
+    section.notes = notes + [Note(text, title=k) for k, text in _BOUNDS.items() if k in kinds]
     return section
 
 

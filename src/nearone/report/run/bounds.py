@@ -1,10 +1,12 @@
 """The bounds that a record holds, with what a reader wants to know of each."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from nearone.record import Run
+from nearone.report.text import number
 
 MEASURES = ("gradient", "momentum")
 
@@ -54,6 +56,28 @@ def latest_bounds(run: Run) -> list[RecordedBound]:
     """The bounds at the last window that has any: the finite ones first, smallest first."""
     bounds = [bound for window in full_windows(run)[-1:] for bound in bounds_of(window)]
     return sorted(bounds, key=lambda b: (not b.is_finite, b.measure, b.value if b.is_finite else 0))
+
+
+def tightest_bound(run: Run) -> Iterator[str]:
+    """A sentence on it, and one on each of the paper's theorems that applies."""
+    bounds = latest_bounds(run)
+    usable = [bound for bound in bounds if bound.is_finite and math.isfinite(bound.measured)]
+    if usable:
+        best = min(usable, key=lambda bound: (bound.measure, bound.value - bound.measured))
+        relation = "against" if best.ratio is None else f"{number(best.ratio)} times"
+        term = f"; its dominant term is {best.dominant}" if best.dominant else ""
+        yield (
+            f'The tightest bound on the {best.measure} measure is "{best.name}": '
+            f"{number(best.value)}, {relation} the measured {number(best.measured)}{term}."
+        )
+        for bound in bounds:
+            if bound.name.startswith("theorem") and bound.measure == best.measure and bound.ratio:
+                yield (
+                    f"The paper's {bound.name} gives {number(bound.value)}, "
+                    f"{number(bound.ratio)} times what it bounds."
+                )
+    elif bounds:
+        yield "No bound has a finite value on this run."
 
 
 def _dominant(terms: dict[str, float]) -> str | None:

@@ -1,8 +1,8 @@
-"""Per-tensor norms over a run's windows, and the tensors that stand out."""
+"""Per-tensor norms over a run's windows."""
 
 from collections import Counter
 from dataclasses import dataclass
-from itertools import chain, compress
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,6 @@ from nearone.record import Run
 from nearone.report.text import number
 
 NORMS = ("weight_norm", "gradient_norm", "update_norm", "moved")
-EXPLOSION_FACTOR = 100
 
 
 @dataclass(frozen=True)
@@ -67,25 +66,3 @@ def layer_history(run: Run) -> Layers:
     went_non_finite = np.array([w.get("phase") == "non-finite" for w in windows], bool)
     is_spoilt = is_listed & went_non_finite & (norms["moved"] != 0)
     return Layers(names, np.array(edges), norms, is_listed, is_spoilt)
-
-
-def exploding(run: Run) -> list[str]:
-    """Tensors whose weights or gradient ended non-finite, or far above their own earlier median."""
-    layers = layer_history(run)
-    if not layers.names:
-        return []
-    weights, gradients = layers.norms["weight_norm"], layers.norms["gradient_norm"]
-    exploded = ~np.isfinite(weights[:, -1]) | np.isinf(gradients[:, -1])
-    exploded |= _far_above_median(weights) | _far_above_median(gradients)
-    # A tensor's norm is NaN also if it was never stepped, or if the last window does not list it.
-    exploded &= ~(np.isnan(weights[:, -1]) & (layers.norms["moved"][:, -1] == 0))
-    return list(compress(layers.names, exploded & layers.is_listed[:, -1]))
-
-
-def _far_above_median(histories: NDArray[np.float64]) -> NDArray[np.bool_]:
-    earlier = np.where(histories[:, :-1] > 0, histories[:, :-1], np.nan)
-    known = ~np.isnan(earlier).all(axis=1)
-    medians = np.full(len(histories), np.inf)
-    if known.any():
-        medians[known] = np.nanmedian(earlier[known], axis=1)
-    return histories[:, -1] / EXPLOSION_FACTOR > medians

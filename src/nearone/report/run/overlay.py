@@ -8,8 +8,7 @@ import numpy as np
 from nearone.record import Run
 from nearone.report.charts import Label, colour
 from nearone.report.downsampling import Array
-from nearone.report.line_chart import Line, LineChart, Mark
-from nearone.report.run.notes import first_non_finite
+from nearone.report.line_chart import Line, LineChart
 
 Runs = dict[str, Run]
 """By label."""
@@ -33,14 +32,12 @@ def overlay(
             look = colour(position if len(runs) > 1 else index), _DASHES[index % len(_DASHES)]
             lines.append(Line(name, steps, values, *look, *errors))
     ends = [int(end) for run in runs.values() for end in _ends(run.steps["step"])]
-    marks = [Mark(event["step"]) for run in runs.values() if (event := first_non_finite(run))]
     return LineChart(
         title,
         label,
         caption,
         lines,
         span=(min(ends), max(ends)) if ends else None,
-        marks=marks,
         legend=any(line.name for line in lines) and len(lines) <= _MAX_IN_A_LEGEND,
         **style,
     )

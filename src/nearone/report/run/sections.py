@@ -6,39 +6,46 @@ import numpy as np
 
 from nearone.record import Run
 from nearone.report.charts import Chart
+from nearone.report.line_chart import LineChart, Mark
 from nearone.report.page import Section
 from nearone.report.run.bound_section import bound_section
 from nearone.report.run.layer_section import layer_section
+from nearone.report.run.loss_section import Diagnoses, finding_marks, loss_names, loss_section
 from nearone.report.run.measure_section import measure_section
 from nearone.report.run.overlay import Runs, Series, column, overlay
 from nearone.report.text import listed
 
 _MAX_SCHEDULES = 8
-_SETTINGS = {"lr": "Learning rate α", "beta1": "β1", "beta2": "β2"}
+_SETTINGS = {
+    "lr": ("Learning rate α", ""),
+    "beta1": ("β1", "How much of its average of the gradients the optimizer keeps at each step."),
+    "beta2": ("β2", "The same for its average of their squares."),
+}
 _NORMS = {
-    "momentum_norm": ("Momentum norm ‖m‖", "Of the raw first moment."),
+    "momentum_norm": ("Momentum norm ‖m‖", "Of the optimizer's running average of the gradients."),
     "update_norm": ("Update norm ‖Δθ‖", "How far each step moved the weights."),
-    "step_term": ("Step term", "What the length of each step adds to the measures."),
-    "max_gradient_square": ("Largest squared gradient entry", "The paper's M is its maximum."),
-    "min_v": ("Smallest second moment", "The paper's v* is its minimum; the theorems need v* > 0."),
 }
 
 
-def run_sections(runs: Runs) -> list[Section]:
-    builders = _logged, _schedules, measure_section, _norms, layer_section, bound_section
-    return [build(runs) for build in builders]
+def run_sections(runs: Runs, diagnoses: Diagnoses) -> list[Section]:
+    builders = _logged, _schedules, _norms, layer_section, measure_section, bound_section
+    sections = [build(runs) for build in builders]
+    marks = [Mark(mark.step, colour=mark.colour) for mark in finding_marks(diagnoses)]
+    for chart in (chart for section in sections for chart in section.charts):
+        if isinstance(chart, LineChart) and chart.span:
+            chart.marks = marks
+    return [loss_section(runs, diagnoses), *sections]
 
 
 def _logged(runs: Runs) -> Section:
-    names = dict.fromkeys(name for run in runs.values() for name in run.logged)
+    names: dict[str, None] = {}
+    for run in runs.values():
+        losses = loss_names(run)
+        names |= dict.fromkeys(name for name in run.logged if name not in losses)
     return Section(
-        "Loss and logged values",
-        "As you logged them. A long series is drawn faintly with all its spikes, under its local "
-        "mean. A dotted red line marks the first non-finite gradient.",
-        [
-            overlay(runs, name, "exact", "", column(name, logged=True), noisy=True)
-            for name in sorted(names, key=lambda name: name != "loss")
-        ],
+        "Logged values",
+        "As you logged them.",
+        [overlay(runs, name, "exact", "", column(name, logged=True), noisy=True) for name in names],
     )
 
 
@@ -46,11 +53,11 @@ def _schedules(runs: Runs) -> Section:
     return Section(
         "Schedules",
         "The values that each step used. Groups with the same schedule share a line.",
-        [_schedule_chart(runs, setting, title) for setting, title in _SETTINGS.items()],
+        [_schedule_chart(runs, setting) for setting in _SETTINGS],
     )
 
 
-def _schedule_chart(runs: Runs, setting: str, title: str) -> Chart:
+def _schedule_chart(runs: Runs, setting: str) -> Chart:
     schedules = {run: _groups_by_schedule(run, setting) for run in runs.values()}
 
     def pick(run: Run) -> Series:
@@ -64,7 +71,8 @@ def _schedule_chart(runs: Runs, setting: str, title: str) -> Chart:
             for same in (alike[index] for index in shown)
         }
 
-    chart = overlay(runs, title, "exact", "", pick, scale="linear")
+    title, caption = _SETTINGS[setting]
+    chart = overlay(runs, title, "exact", caption, pick, scale="linear")
     if (most := max(map(len, schedules.values()))) > _MAX_SCHEDULES:
         chart.left_out = f"Thinned: {_MAX_SCHEDULES} of {most} schedules, evenly spaced."
     return chart
