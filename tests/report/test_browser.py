@@ -229,8 +229,10 @@ def test_unlike_runs_overlay(show, make_run):
     )
     loss = page.locator("figure").first
     assert loss.locator(".legendtext").all_text_contents() == ["a/run", "b/run", "one"]
-    assert loss.locator(".shapelayer path").count() == 1
-    assert page.locator("article").count() == 4
+    assert loss.locator(".shape-label-text").all_text_contents() == ["b/run: non-finite"]
+    assert page.locator("article h2").first.inner_text() == "Comparison"
+    assert page.locator("article").count() == 5
+    expect(page.locator("details", has_text="Settings that differ")).to_contain_text("250")
 
 
 def test_markup_in_names_stays_text(show, make_run):
@@ -246,7 +248,7 @@ def test_markup_in_names_stays_text(show, make_run):
     )
     assert page.locator("img, main b").count() == 0
     assert page.title().startswith(name)
-    assert MARKUP in page.locator("article").first.inner_text()
+    assert MARKUP in page.locator("article").nth(1).inner_text()
     assert MARKUP + r"\x1b\ud800 exact" in page.locator("h3").all_text_contents()
     assert name in page.locator(".legendtext").all_text_contents()
     assert layer in page.locator(".ytick text").all_text_contents()

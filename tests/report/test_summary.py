@@ -90,7 +90,7 @@ def test_runs_too_short_to_judge(make_run):
 
 def test_equal_folder_names_are_told_apart(make_run):
     first, second = make_run("a/run", steps=1), make_run("b/run", steps=1)
-    paragraphs = summary([first, second, first]).split("\n\n")
+    paragraphs = summary([first, second, first]).split("\n\n")[1:]
     assert [text.split(":")[0] for text in paragraphs] == ["a/run", "b/run", "a/run (3)"]
 
 

@@ -4,7 +4,6 @@ import textwrap
 from collections.abc import Sequence
 
 WIDTH = 100
-_NAMES_LISTED = 3
 
 
 def printable(text: str) -> str:
@@ -44,6 +43,6 @@ def step_range(first: int, last: int) -> str:
     return f"step {last:,}" if first == last else f"steps {first:,} to {last:,}"
 
 
-def listed(names: Sequence[str]) -> str:
-    more = len(names) - _NAMES_LISTED
-    return ", ".join(names[:_NAMES_LISTED]) + (f" and {more:,} more" if more > 0 else "")
+def listed(names: Sequence[str], most: int = 3) -> str:
+    more = len(names) - most
+    return ", ".join(names[:most]) + (f" and {more:,} more" if more > 0 else "")

@@ -7,8 +7,10 @@ from pathlib import Path
 
 from nearone.diagnosis import diagnose
 from nearone.record import Run
+from nearone.report.charts import colour
 from nearone.report.page import Note, write_page
 from nearone.report.run.bounds import tightest_bound
+from nearone.report.run.comparison import comparison_card
 from nearone.report.run.notes import describe, remarks, verdict_card
 from nearone.report.run.sections import run_sections
 
@@ -17,7 +19,7 @@ def summary(runs: Run | Sequence[Run]) -> str:
     """Each run's verdict and next step, as plain text. Findings start with `!`."""
     labelled = _labelled(runs)
     diagnoses = {label: diagnose(run) for label, run in labelled.items()}
-    cards = []
+    cards = [comparison_card(labelled, diagnoses)] if len(labelled) > 1 else []
     for label, run in labelled.items():
         card = verdict_card(diagnoses[label], label, describe(run))
         notes = [*card.notes, *remarks(run, diagnoses[label]), *map(Note, tightest_bound(run))]
@@ -30,6 +32,9 @@ def write_html(runs: Run | Sequence[Run], path: str | os.PathLike[str]) -> None:
     labelled = _labelled(runs)
     diagnoses = {label: diagnose(run) for label, run in labelled.items()}
     cards = [verdict_card(diagnoses[name], name, describe(run)) for name, run in labelled.items()]
+    if len(cards) > 1:  # each run's card takes the colour of its lines
+        cards = [replace(card, colour=colour(index)) for index, card in enumerate(cards)]
+        cards.insert(0, comparison_card(labelled, diagnoses))
     write_page("Training report", cards, run_sections(labelled, diagnoses), path)
 
 

@@ -10,6 +10,7 @@ from nearone.report.line_chart import LineChart, Mark
 from nearone.report.page import Section, Table
 from nearone.report.run.notes import remarks
 from nearone.report.run.overlay import Runs, Series, column, overlay, titled
+from nearone.report.run.settings import differing_settings
 from nearone.report.text import number
 
 Diagnoses = dict[str, Diagnosis]
@@ -23,6 +24,7 @@ def loss_section(runs: Runs, diagnoses: Diagnoses) -> Section:
         for label, run in runs.items()
         for note in remarks(run, diagnoses[label])
     ]
+    section.tables.append(differing_settings(runs))
     for label, diagnosis in diagnoses.items():
         figures = [*(f for each in diagnosis.findings for f in each.figures), *diagnosis.figures]
         rows = [[f.name, number(f.value), "exact" if f.exact else "estimate"] for f in figures]
