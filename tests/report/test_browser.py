@@ -46,7 +46,7 @@ def visit(browser):
     for page in pages:
         page.close()
     assert complaints == []
-    assert [url for url in requests if not url.startswith("data:")] == [""]
+    assert [url for url in requests if not url.startswith(("data:", "blob:"))] == [""]
 
 
 @pytest.fixture
@@ -118,8 +118,12 @@ def test_zooming_shows_every_step_and_the_y_axis_follows(show, make_run):
     assert drawn[1][1:-1] == pytest.approx(values, rel=1e-6)
     low, high = axis_range(loss, "y")
     assert 0.8 * values.min() < low < values.min() < values.max() < high < 1.2 * values.max()
-    loss.get_by_text("Reset").click()
+    page.wait_for_timeout(400)  # or Plotly counts the last drag as a click of the pair
+    page.mouse.dblclick(box["x"] + 50, box["y"] + 50, delay=20)
     assert axis_range(loss, "x")[1] > 100_000
+    with page.expect_download() as download:
+        loss.get_by_text("PNG").click()
+    assert download.value.suggested_filename == "Loss.png"
 
 
 def test_values_are_read_and_tables_sorted_by_keyboard(show, make_run):
@@ -203,6 +207,28 @@ def test_heatmaps_show_where_a_nan_struck(show, make_run):
     assert page.locator("summary", has_text="Every tensor over steps 1 to 100").count() == 1
 
 
+def test_a_watched_page_refreshes_and_keeps_the_readers_place(visit, make_run, tmp_path):
+    early, late = (
+        make_run(f"{n}/run", steps=n, level="basic", edit_columns=only_rates) for n in (200, 300)
+    )
+    write_html(early, file := tmp_path / "report.html", refresh=60)
+    page = visit(file)
+    page.clock.install()
+    chart(page, "Loss").locator(".chart").press("+")
+    zoom = axis_range(chart(page, "Loss"), "x")
+    page.locator("summary", has_text="Every tensor").press("Enter")
+    page.get_by_role("button", name="Moved").press("Enter")
+    page.evaluate("scrollTo(0, 700)")
+    write_html(late, file)
+    with page.expect_navigation():
+        page.clock.fast_forward(61_000)
+    expect(page.locator(".description")).to_contain_text("steps 1 to 300")
+    page.wait_for_selector("body[data-drawn]:not([data-refresh])")
+    assert page.evaluate("scrollY") == 700
+    assert axis_range(chart(page, "Loss"), "x") == zoom
+    expect(page.locator("th[aria-sort=descending]")).to_be_visible()
+
+
 def test_advice_leads_with_the_rate_and_its_code_can_be_copied(visit, advice, tmp_path):
     advice_report.write_html(advice, "mine", tmp_path / "advice.html")
     page = visit(tmp_path / "advice.html", permissions=["clipboard-read", "clipboard-write"])
@@ -222,9 +248,9 @@ def test_unlike_runs_overlay(show, make_run):
 
     events = [{"step": 201, "kind": "non-finite gradient", "tensor": None}]
     page = show(
-        make_run("a/run"),
+        make_run("a/run", edit_columns=only_rates),
         make_run("b/run", steps=250, level="basic", events=events, edit=blow_up),
-        make_run("one", steps=1),
+        make_run("one", steps=1, level="basic"),
         make_run("empty", steps=0),
     )
     loss = page.locator("figure").first
@@ -232,6 +258,8 @@ def test_unlike_runs_overlay(show, make_run):
     assert loss.locator(".shape-label-text").all_text_contents() == ["b/run: non-finite"]
     assert page.locator("article h2").first.inner_text() == "Comparison"
     assert page.locator("article").count() == 5
+    loss.locator(".legendtoggle").first.click()
+    expect(loss.locator(".scatterlayer .trace")).to_have_count(2)
     expect(page.locator("details", has_text="Settings that differ")).to_contain_text("250")
 
 
@@ -243,7 +271,15 @@ def test_markup_in_names_stays_text(show, make_run):
     events = [{"step": 1, "kind": "non-finite gradient", "tensor": MARKUP}]
     events[0]["layers"] = {"name": [layer, MARKUP], "gradient_norm": [1.0, math.nan]}
     page = show(
-        make_run(name, steps=2, level="basic", layers=[layer, MARKUP], events=events, edit=log),
+        make_run(
+            name,
+            2,
+            "basic",
+            layers=[layer, MARKUP],
+            events=events,
+            edit=log,
+            edit_columns=only_rates,
+        ),
         make_run("plain", steps=0),
     )
     assert page.locator("img, main b").count() == 0

@@ -28,7 +28,6 @@ from nearone.workloads.text import (
 BATCH_SIZE, LR = 16, 3e-3
 TIMED_STEPS = 100
 THEOREM_RATES = {"theorem-3.3": 0.01, "theorem-3.6": 0.3}
-PAGES = ("report.html", "theorems.html")
 
 
 class TimedTraining:
@@ -64,8 +63,9 @@ def run(arguments: argparse.Namespace) -> int:
     folder = arguments.out or Path("runs", time.strftime("demo-%Y%m%d-%H%M%S"))
     if any(holds_run(folder / name) for name in ("transformer", *THEOREM_RATES)):
         raise FileExistsError(f"{folder} already holds a demo's runs. Choose another --out.")
-    for page in PAGES:
-        check_destination(folder / page)
+    page, theorems = folder / "report.html", folder / "theorems.html"
+    check_destination(page)
+    check_destination(theorems)
     torch.manual_seed(0)
     comparison = train_transformer(folder / "transformer", arguments.steps)
     for name, lr in THEOREM_RATES.items():
@@ -73,7 +73,6 @@ def run(arguments: argparse.Namespace) -> int:
 
     transformer = nearone.load_run(folder / "transformer")
     quadratics = {name: nearone.load_run(folder / name) for name in THEOREM_RATES}
-    page, theorems = (folder / name for name in PAGES)
     report.write_html(transformer, page)
     report.write_html(list(quadratics.values()), theorems)
     print(report.summary(transformer), f"Open {page}", "", comparison, "", sep="\n")

@@ -2,6 +2,7 @@
 
 import textwrap
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Literal
 
 Verdict = Literal["healthy", "warning", "broken"]
@@ -112,6 +113,10 @@ class Diagnosis:
             for lines in paragraphs
             if lines
         )
+
+    def _repr_html_(self) -> str:
+        """For notebooks. The report is a layer above this one, so it loads only now."""
+        return str(import_module("nearone.report.run").notebook_html(self))
 
 
 def listed(names: tuple[str, ...], most: int = 3) -> str:

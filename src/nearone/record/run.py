@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -105,6 +106,10 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<Run {self.name!r}: {len(self.steps['step'])} steps>"
+
+    def _repr_html_(self) -> str:
+        """For notebooks. The report is a layer above this one, so it loads only now."""
+        return str(import_module("nearone.report.run").notebook_html(self))
 
 
 def load_run(path: folder.StrPath, *, lineage: str | None = None) -> Run:

@@ -90,9 +90,9 @@ def write_page(
     cards: Sequence[Card],
     sections: Sequence[Section],
     path: str | os.PathLike[str],
+    refresh: float | None = None,
 ) -> None:
-    """Charts, tables and sections with nothing to show are left out."""
-    import jinja2
+    """What has nothing to show is left out. The open page reloads after `refresh` seconds."""
     from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
 
     check_destination(path)
@@ -100,6 +100,14 @@ def write_page(
         section.charts = [chart for chart in section.charts if not chart.is_empty]
         section.tables = [table for table in section.tables if table.rows]
     shown = [section for section in sections if section.charts or section.tables or section.notes]
+    parts = {"heading": heading, "cards": cards, "sections": shown, "labels": _LABELS}
+    page = render("page.html", **parts, refresh=refresh, plotly=get_plotlyjs())
+    _write_atomically(Path(path), page)
+
+
+def render(template: str, **values: Any) -> str:
+    import jinja2
+
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("nearone.report", "assets"),
         autoescape=True,
@@ -107,12 +115,24 @@ def write_page(
         undefined=jinja2.StrictUndefined,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    page = environment.get_template("page.html").render(
-        heading=heading, cards=cards, sections=shown, labels=_LABELS, plotly=get_plotlyjs()
-    )
+    return environment.get_template(template).render(values)
+
+
+def _write_atomically(path: Path, text: str) -> None:
+    """A browser that reloads meanwhile gets the old page or the new one, and never half of one."""
+    if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
+        path.write_text(text, encoding="utf-8")
+        return
+    path = path.resolve()
     with suppress(FileExistsError):  # if that is a file, the write's error says so more clearly
-        Path(path).parent.mkdir(parents=True)
-    Path(path).write_text(page, encoding="utf-8")
+        path.parent.mkdir(parents=True)
+    partial = path.with_name(f".nearone-{os.getpid()}.html")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
 
 
 def _spell_out(value: Any) -> Any:

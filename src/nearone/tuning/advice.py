@@ -3,6 +3,7 @@
 import math
 import textwrap
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 from typing import Literal
 
 import torch
@@ -130,3 +131,7 @@ class Advice:
     def __str__(self) -> str:
         sentences = (textwrap.fill(text, 100) for text in (self.headline, *self.remarks))
         return "\n".join([*sentences, "", self.code])
+
+    def _repr_html_(self) -> str:
+        """For notebooks. The report is a layer above this one, so it loads only now."""
+        return str(import_module("nearone.report.advice").notebook_html(self))

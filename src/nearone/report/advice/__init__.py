@@ -8,6 +8,7 @@ import numpy as np
 from nearone.report.advice.charts import RateChart
 from nearone.report.charts import ALARM, colour
 from nearone.report.line_chart import Line, Mark
+from nearone.report.notebook import cell
 from nearone.report.page import Card, Note, Section, write_page
 from nearone.report.text import counted
 from nearone.tuning.advice import Advice
@@ -52,6 +53,10 @@ def write_html(advice: Advice, name: str, path: str | os.PathLike[str]) -> None:
     )
     probes = Section("Probes", introduction, [_chart(sweep, advice) for sweep in advice.sweeps])
     write_page("Advice", [_card(advice, name)], [probes], path)
+
+
+def notebook_html(advice: Advice) -> str:
+    return cell(_card(advice, ""))
 
 
 def _card(advice: Advice, name: str) -> Card:

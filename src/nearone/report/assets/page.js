@@ -15,6 +15,9 @@ for (const button of document.querySelectorAll(".code button")) {
 }
 
 const charts = [...document.querySelectorAll("figure")].map((figure) => new Chart(figure));
+if (history.state) restoreView(history.state, charts);
+history.replaceState(null, "");
+history.scrollRestoration = "auto";
 
 (async () => {
   const distance = (chart) => Math.abs(chart.figure.getBoundingClientRect().top);
@@ -25,4 +28,5 @@ const charts = [...document.querySelectorAll("figure")].map((figure) => new Char
     await new Promise((resume) => setTimeout(resume));
   }
   document.body.dataset.drawn = "all";
+  if (document.body.dataset.refresh) refreshAfter(Number(document.body.dataset.refresh), charts);
 })();

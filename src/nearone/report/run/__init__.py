@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from nearone.diagnosis import diagnose
+from nearone.diagnosis import Diagnosis, diagnose
 from nearone.record import Run
 from nearone.report.charts import colour
+from nearone.report.notebook import cell
 from nearone.report.page import Note, write_page
 from nearone.report.run.bounds import tightest_bound
 from nearone.report.run.comparison import comparison_card
+from nearone.report.run.loss_section import loss_chart
 from nearone.report.run.notes import describe, remarks, verdict_card
 from nearone.report.run.sections import run_sections
 
@@ -27,15 +29,31 @@ def summary(runs: Run | Sequence[Run]) -> str:
     return "\n\n".join(map(str, cards))
 
 
-def write_html(runs: Run | Sequence[Run], path: str | os.PathLike[str]) -> None:
-    """Write the report on one run, or on several overlaid, to the file `path`."""
+def write_html(
+    runs: Run | Sequence[Run], path: str | os.PathLike[str], *, refresh: float | None = None
+) -> None:
+    """Write the report on one run, or on several compared, to the file `path`.
+
+    With `refresh`, the open page reloads itself after that many seconds.
+    """
     labelled = _labelled(runs)
     diagnoses = {label: diagnose(run) for label, run in labelled.items()}
     cards = [verdict_card(diagnoses[name], name, describe(run)) for name, run in labelled.items()]
     if len(cards) > 1:  # each run's card takes the colour of its lines
         cards = [replace(card, colour=colour(index)) for index, card in enumerate(cards)]
         cards.insert(0, comparison_card(labelled, diagnoses))
-    write_page("Training report", cards, run_sections(labelled, diagnoses), path)
+    write_page("Training report", cards, run_sections(labelled, diagnoses), path, refresh)
+
+
+def notebook_html(shown: Run | Diagnosis) -> str:
+    """What either shows of itself in a notebook."""
+    if isinstance(shown, Diagnosis):
+        card = verdict_card(shown)
+        return cell(replace(card, notes=[*card.notes, *map(Note, shown.unchecked)]))
+    diagnosis, name = diagnose(shown), shown.name
+    card = verdict_card(diagnosis, name, describe(shown))
+    card = replace(card, notes=[*card.notes, *remarks(shown, diagnosis)])
+    return cell(card, loss_chart({name: shown}, {name: diagnosis}))
 
 
 def _labelled(runs: Run | Sequence[Run]) -> dict[str, Run]:

@@ -24,7 +24,7 @@ def comparison_card(runs: Runs, diagnoses: Diagnoses) -> Card:
     intact = {name: run for name, run in runs.items() if diagnoses[name].verdict != "broken"}
     broken = [name for name in runs if name not in intact]
     started = {name: run for name, run in intact.items() if len(run.steps["step"])}
-    notes = []
+    notes: list[str] = []
     if not intact:
         headline, lead = "No run is better", "All are broken."
     elif len(started) == 1 and broken:
