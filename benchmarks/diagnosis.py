@@ -13,7 +13,7 @@ import nearone
 from benchmarks.faults import best_rate, cases, train
 from benchmarks.timing import table, target
 from benchmarks.tiny_models import DESIGN, HELD_OUT
-from nearone.diagnosis.breakage import BreakageDetector
+from nearone.breakage import BreakageDetector
 from nearone.record import RecordWriter
 
 # The thresholds were set on the first of these. The other two were kept out of the design.

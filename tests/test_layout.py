@@ -17,7 +17,7 @@ LAYERS = [
     {"engine"},
     {"kernels"},
     {"torch_internals"},
-    {"rules", "theorems", "theory", "record"},
+    {"breakage", "rules", "theorems", "theory", "record"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 PACKAGE = Path(nearone.__file__).parent

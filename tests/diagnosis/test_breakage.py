@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 
-from nearone.diagnosis.breakage import BreakageDetector
+from nearone.breakage import BreakageDetector
 
 STEPS = np.arange(1, 1001)
 HEALTHY = 1 + 3 * STEPS**-0.3 + np.random.default_rng(0).normal(0, 0.05, len(STEPS))

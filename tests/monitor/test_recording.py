@@ -105,7 +105,13 @@ def test_first_non_finite_gradient_is_flagged_and_training_is_not_altered(bad, t
     assert monitor.first_non_finite == (3, "b")
     assert_same(snapshot(watched), snapshot(plain))
     run = nearone.load_run(tmp_path)
-    assert run.events == [{"step": 3, "kind": "non-finite gradient", "tensor": "b"}]
+    (event,) = run.events
+    layers = event.pop("layers")
+    assert event == {"step": 3, "kind": "non-finite gradient", "tensor": "b"}
+    assert (layers["name"], np.isfinite(layers["gradient_norm"]).tolist()) == (
+        ["a", "b", "c"],
+        [True, False, True],
+    )
     assert run.windows[-1]["phase"] == "non-finite"
     assert monitor.cooldown_gain() is None
     assert all(bound.value is None for bound in monitor.bounds())
@@ -336,7 +342,12 @@ def test_memory_does_not_grow_with_the_steps(tmp_path):
 @pytest.mark.parametrize(
     ("use", "error", "message"),
     [
-        (lambda o: nearone.Monitor(torch.optim.Adam(parameters())), TypeError, "Use nearone.AdamW"),
+        (
+            lambda o: nearone.Monitor(torch.optim.Adam(parameters()), level="full"),
+            TypeError,
+            "Use nearone.AdamW",
+        ),
+        (lambda o: nearone.Monitor(torch.nn.Linear(1, 1)), TypeError, "watches a torch.optim"),
         (lambda o: nearone.Monitor(o, level="all"), ValueError, "'basic' or 'full'"),
         (lambda o: nearone.Monitor(o, window=0), ValueError, "at least 2"),
         (lambda o: nearone.Monitor(o, __file__), OSError, "test_recording"),

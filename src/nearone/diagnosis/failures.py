@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nearone.diagnosis.breakage import Breakage, BreakageDetector
+from nearone.breakage import Breakage, BreakageDetector
 from nearone.diagnosis.history import History
 from nearone.diagnosis.results import Action, Figure, Finding, going_back, listed
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from nearone.breakage import training_loss_name
 from nearone.diagnosis.series import Series, Steps
 from nearone.record import Run
 
@@ -39,11 +40,11 @@ class History:
         rates = [name for name in columns if name.startswith("lr/") and name not in run.logged]
         own = {name: column for name, column in columns.items() if name not in run.logged}
         norm, measure = own.get("gradient_norm"), own.get("gradient_from_start")
-        if norm is not None and (unclipped := own.get("unclipped_gradient_norm")) is not None:
+        if norm is not None and (unclipped := columns.get("unclipped_gradient_norm")) is not None:
             if measure is not None:
                 measure = np.where(unclipped > norm, measure * unclipped / norm, measure)
             norm = np.where(np.isnan(unclipped), norm, unclipped)
-        loss_name = _training_loss(run.logged)
+        loss_name = training_loss_name(run.logged)
         return cls(
             run,
             steps,
@@ -105,10 +106,3 @@ class History:
 
 def _is_validation_loss(name: str) -> bool:
     return name.lower().startswith(("val", "eval")) and name.lower().endswith("loss")
-
-
-def _training_loss(logged: list[str]) -> str | None:
-    """A part of the loss, such as `kl_loss`, may rise in a healthy run, so it does not count."""
-    spelt = {"".join(filter(str.isalnum, name.lower())): name for name in reversed(logged)}
-    known = "loss", "trainloss", "trainingloss", "losstrain", "trainlossstep", "totalloss"
-    return next((spelt[name] for name in known if name in spelt), None)

@@ -75,7 +75,7 @@ class Engine:
                     self._step_routes.tell_autograd(objects, status)
                     return
             with DeferredSignals():
-                if self.observer and not state and _only_creates_state(groups, self.zero_finder):
+                if self.observer and not state and only_creates_state(groups, self.zero_finder):
                     observer = self.observer
                     self.observe(None)
                     try:
@@ -199,12 +199,12 @@ def _give_up_kernel(error: KernelError) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-def _only_creates_state(groups: Sequence[Group], finder: ZeroFinder) -> bool:
+def only_creates_state(groups: Sequence[Group], finder: ZeroFinder) -> bool:
     """Whether all rates and gradients are 0.
 
     That is how torch.distributed.checkpoint steps a new optimizer, which is no step of the run.
     """
-    rates = (torch.as_tensor(group["lr"]) for group in groups)
+    rates = (torch.as_tensor(1.0 if (lr := group.get("lr")) is None else lr) for group in groups)
     if finder.zero or not all(rate.is_cpu and rate.item() == 0 for rate in rates):
         return False
     parameters = [parameter for group in groups for parameter in group["params"]]

@@ -89,8 +89,8 @@ class GroupTable:
             return False
         for index, (group, seen) in enumerate(zip(groups, self._seen, strict=True)):
             # Most schedulers write only the rate, and do so at every step.
-            lr = group["lr"]
-            if seen and (lr is not seen["lr"] or type(lr) is not float):
+            lr = group.get("lr")
+            if seen and (lr is not seen.get("lr") or type(lr) is not float):
                 self._take_rate(index, lr)
             if len(group) != len(seen) or not all(map(is_, group.values(), seen.values())):
                 config = configure(group)
@@ -109,5 +109,5 @@ class GroupTable:
             rate = lr.item()
         if isinstance(rate, float) and 0 <= rate < math.inf and RATE not in self.tensors[index]:
             self.table[index, RATE], seen["lr"] = rate, lr
-        elif lr is not seen["lr"] or RATE not in self.tensors[index]:
+        elif lr is not seen.get("lr") or RATE not in self.tensors[index]:
             seen.clear()

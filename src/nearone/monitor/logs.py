@@ -16,7 +16,14 @@ from nearone.kernels.gpu.transfers import fetched
 from nearone.torch_internals import autograd_node_count, version
 
 Values = dict[str, float | Tensor]
+_Mark = tuple[Callable[[], Tensor | None], int]
 _FORWARD_PASS = 8  # more operations than a loop spends on scaling its loss for the log
+
+
+def _mark(parameter: Tensor | None) -> _Mark | None:
+    """By which to know its present gradient again, without keeping that alive."""
+    gradient = None if parameter is None else parameter.grad
+    return None if gradient is None else (weakref.ref(gradient), version(gradient))
 
 
 class Logs:
@@ -28,19 +35,22 @@ class Logs:
         """Values logged while a gradient waited. They are the next step's if that takes it."""
         self._early: dict[str, float] = {}
         """The names that are logged before the backward pass, with the size of a forward pass."""
+        self._taken: _Mark | None = None
+        """The gradient that the latest step took."""
         self.resume(0)
 
     def resume(self, step: int) -> None:
         """The latest row is from before a checkpoint, and may have any name."""
         self._undecided.clear()
-        self._start_row(step, None)
+        self._start_row(step)
+        self._taken = None
         self._row: dict[str, int] | None = None
         """The names in the latest row, each with autograd's count when it was logged."""
 
-    def _start_row(self, step: int, gradient: Tensor | None) -> None:
-        self._step, self._row, self.was_skipped = step, {}, False
+    def _start_row(self, step: int) -> None:
+        self._step, self._row, self._was_skipped = step, {}, False
         self._nodes_at_step = autograd_node_count()
-        self._taken = None if gradient is None else (weakref.ref(gradient), version(gradient))
+        self._taken = _mark(self.parameter)
 
     def stepped(self, step: int) -> None:
         gradient = None if self.parameter is None else self.parameter.grad
@@ -51,9 +61,13 @@ class Logs:
             ]
             self._undecided = [x for x in self._undecided if not (x[0]() is gradient is not None)]
             self.settle()
-        self._start_row(step, gradient)
+        self._start_row(step)
         for values in own:
             self._put(values, self._nodes_at_step)
+
+    def skipped(self) -> None:
+        """A step has looked at the gradient, and was not taken."""
+        self._was_skipped, self._taken = True, _mark(self.parameter)
 
     def settle(self) -> None:
         """Values whose step was not taken fill the gaps in the latest row, and replace nothing."""
@@ -73,13 +87,18 @@ class Logs:
         if gradient is not None:
             self._undecided.append((weakref.ref(gradient), values))
         elif row is None:
-            self._waiting.append((self._step, {} if self.was_skipped else values))
+            self._waiting.append((self._step, {} if self._was_skipped else values))
         else:
             # After a skipped step or another forward pass, the new loss is another batch's.
-            keeps = (k for k in row.keys() & values.keys() if self.was_skipped or row[k] != now)
+            keeps = (k for k in row.keys() & values.keys() if self._was_skipped or row[k] != now)
             for name in keeps:
                 del values[name]
             self._put(values, now)
+
+    def has_waiting_gradient(self) -> bool:
+        """Whether there is a gradient that no step has taken."""
+        has_run_forward = autograd_node_count() > self._nodes_at_step
+        return self._waiting_gradient(has_run_forward=has_run_forward) is not None
 
     def _waiting_gradient(self, *, has_run_forward: bool) -> Tensor | None:
         gradient = None if self.parameter is None else self.parameter.grad

@@ -16,29 +16,39 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from nearone.engine.engine import Engine
 from nearone.engine.parameters import parameters_of
 from nearone.monitor import checkpoint, references
+from nearone.monitor.attaching import class_name, unwrapped, watch_zero_grad
 from nearone.monitor.bounds.assessment import MEASURES, Assessment, Bound
 from nearone.monitor.buffers import ParameterBuffers
+from nearone.monitor.foreign import Follower
 from nearone.monitor.observer import StepObserver
 from nearone.monitor.recorder import Recorder
 from nearone.monitor.references import Reference
 from nearone.monitor.state import MonitorState, NonFinite
 from nearone.monitor.statistics import Statistics
 from nearone.optim.base import Optimizer
+from nearone.optim.checkpoints import plain_data
+from nearone.optim.keywords import KEYWORD_DEFAULTS
+from nearone.record import Run
 from nearone.theory import Measure
 from nearone.torch_internals import local, untraced
 
+_monitored: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+"""The optimizers that have an open monitor, by id."""
+
 
 class Monitor:
-    """Watches one of nearone's optimizers, from now until `close`. It never alters the training.
+    """Watches an optimizer, from now until `close`. It never alters the training.
 
     Args:
-        optimizer: the optimizer, or a trainer's wrapper around it.
+        optimizer: any `torch.optim.Optimizer`, or a trainer's wrapper around one.
         path: a folder for the run's record. An existing run is continued if its checkpoint is
             loaded before the first step; otherwise that step raises `FileExistsError`.
         level: "basic" keeps one vector the size of the model, for the figures of each step and
-            window. "full" keeps twelve, for `measure` and `bounds` too.
+            window. "full" keeps twelve, for `measure` and `bounds` too, and needs one of nearone's
+            optimizers.
         model: gives the tensors their names.
         window: the steps in a window.
         reference: weights against which both measures are recorded at every step.
@@ -58,9 +68,23 @@ class Monitor:
             raise ValueError(f"level must be 'basic' or 'full', got {level!r}.")
         if not isinstance(window, int) or window < 2:
             raise ValueError(f"window must be a whole number of steps, at least 2; got {window!r}.")
-        self._optimizer = _unwrapped(optimizer)
-        self._engine = engine = self._optimizer.engine
-        statistics = Statistics(full=level == "full", referenced=reference is not None)
+        outer, self._optimizer = unwrapped(optimizer)
+        if id(self._optimizer) in _monitored:
+            raise ValueError("This optimizer has a monitor already. Close that one first.")
+        follower = None
+        if isinstance(self._optimizer, Optimizer):
+            engine = self._optimizer.engine
+        elif level == "basic":
+            engine = (follower := Follower(self._optimizer)).engine
+        else:
+            raise TypeError(
+                "level='full' takes its sums from inside nearone's own step, so it cannot watch "
+                f"{class_name(self._optimizer)}. Use nearone.AdamW or another of nearone's "
+                "optimizers, or level='basic'."
+            )
+        self._engine = engine
+        engine.zero_finder.consider(outer)
+        statistics = Statistics(level == "full", reference is not None, knows_rule=not follower)
         self._buffers = buffers = ParameterBuffers(statistics, model, engine.zero_finder)
         buffers.follow(buffers.whole_model(parameters_of(self._optimizer.param_groups)))
         if reference is not None:
@@ -68,11 +92,16 @@ class Monitor:
             given = references.resolve(reference, buffers.infos, trained)
             buffers.reference = {position: tensor.clone() for position, tensor in given.items()}
         state = MonitorState(statistics.full, window)
-        describe = partial(_describe, weakref.proxy(self._optimizer), level, window)
+        describe = partial(_describe, weakref.proxy(self._optimizer), engine, level, window)
         self._observer = StepObserver(
             self._optimizer, engine, statistics, state, buffers, Recorder(path), describe
         )
-        engine.observe(self._observer)
+        engine.observe(observer := self._observer)
+        _monitored[id(self._optimizer)] = self._optimizer
+        observer.hooks.callback(_monitored.pop, id(self._optimizer), None)
+        observer.hooks.callback(watch_zero_grad(outer, observer))
+        if follower:
+            observer.hooks.enter_context(follower.attach(self._optimizer, observer))
 
     def __enter__(self) -> Self:
         return self
@@ -97,7 +126,7 @@ class Monitor:
         """How many steps it has seen, those before a checkpoint included."""
         with self._engine.lock:
             self._follow_rollback()
-            return self._observer.step_count
+            return self._observer.queue.step_count
 
     @property
     def first_non_finite(self) -> NonFinite | None:
@@ -108,7 +137,7 @@ class Monitor:
     @property
     def last_window(self) -> dict[str, Any] | None:
         """The last whole window, as the record has it."""
-        return self._observer.state.last_window
+        return self._observer.queue.state.last_window
 
     @untraced
     def log(self, /, **values: float | Tensor) -> None:
@@ -127,10 +156,23 @@ class Monitor:
         the last window's last, so that asking is no collective.
         """
         with self._engine.lock if self._buffers.sharding else self._up_to_date():
-            figures, window = dict(self._observer.latest), self.last_window or {}
+            figures, window = dict(self._observer.queue.latest), self.last_window or {}
         for name in ("gradient_measure", "momentum_measure", "cooldown_gain"):
             figures[f"window/{name}"] = math.nan if window.get(name) is None else window[name]
         return {name: value for name, value in figures.items() if not math.isnan(value)}
+
+    def snapshot(self) -> Run:
+        """The record so far, the unfinished window included. `nearone.diagnose` reads this.
+
+        For a sharded model it has only the rates and the logs of that window, so that asking is no
+        collective.
+        """
+        observer = self._observer
+        with observer.exclusive():
+            self._follow_rollback()
+            if not observer.is_closed:
+                (observer.queue.write if self._buffers.sharding else observer.end_window)()
+            return observer.recorder.load()
 
     def cooldown_gain(self) -> float | None:
         """An estimate of the loss that decaying the rate to zero would gain.
@@ -179,11 +221,11 @@ class Monitor:
         with self._observer.exclusive():
             self._follow_rollback()
             self._observer.flush()
-            yield self._observer.state
-        self._observer.warn()
+            yield self._observer.queue.state
+        self._observer.queue.alarm.warn()
 
     def _assess(self, reference: Reference | None) -> Assessment:
-        if not self._observer.state.full:
+        if not self._observer.queue.state.full:
             raise ValueError(
                 "This needs the whole run's sums. Create the Monitor with level='full'."
             )
@@ -210,7 +252,7 @@ class Monitor:
         observer, buffers = self._observer, self._buffers
         with _naming_damage():
             about, saved = checkpoint.from_texts(state_dict)
-            mine, level = observer.state, "full" if saved.full else "basic"
+            mine, level = observer.queue.state, "full" if saved.full else "basic"
             if (saved.full, saved.window_length) != (mine.full, mine.window_length):
                 raise ValueError(
                     f"The checkpoint is of a Monitor with level={level!r} and "
@@ -224,9 +266,7 @@ class Monitor:
             own = list(parameters_of(self._optimizer.param_groups))
             buffers.follow(buffers.whole_model(own))
             buffers.load(vectors, about.unmoved, own)
-            observer.recorder.resume(about.record)
-            observer.savepoints.clear()
-            observer.resume(saved)
+            observer.resume(saved, about.record)
 
 
 @contextmanager
@@ -241,9 +281,9 @@ def _naming_damage() -> Iterator[None]:
         ) from error
 
 
-def _describe(optimizer: Optimizer, level: str, window: int) -> dict[str, Any]:
-    groups = (optimizer.engine.zero_finder.zero or optimizer).param_groups
-    names = optimizer.defaults.keys() | optimizer.keywords
+def _describe(optimizer: Any, engine: Engine, level: str, window: int) -> dict[str, Any]:
+    groups = (engine.zero_finder.zero or optimizer).param_groups
+    names = optimizer.defaults.keys() | KEYWORD_DEFAULTS
     settings = [{k: v for k, v in group.items() if k in names} for group in groups]
     return {
         "optimizer": optimizer.__class__.__name__,
@@ -252,29 +292,12 @@ def _describe(optimizer: Optimizer, level: str, window: int) -> dict[str, Any]:
         "weights": sum(p.numel() for group in groups for p in group["params"] if not is_lazy(p)),
         "nearone": metadata.version("nearone"),
         "torch": str(torch.__version__),
-        "groups": json.loads(json.dumps(settings, default=_plain)),
+        "groups": json.loads(json.dumps(plain_data(settings), default=_plain)),
     }
 
 
 def _plain(setting: Any) -> Any:
     return setting.tolist() if hasattr(setting, "tolist") else str(setting)
-
-
-def _unwrapped(optimizer: Any) -> Optimizer:
-    """accelerate's and Lightning's wrappers keep the real one as `optimizer`; ZeRO as `optim`."""
-    while hasattr(optimizer, "optimizer"):
-        optimizer = optimizer.optimizer
-    wrapper, optimizer = optimizer, getattr(optimizer, "optim", optimizer)
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(
-            f"The monitor's sums come from nearone's own step, so it cannot watch "
-            f"{type(optimizer).__module__}.{type(optimizer).__name__}. Use nearone.AdamW or "
-            "another of nearone's optimizers."
-        )
-    if optimizer.engine.observer is not None:
-        raise ValueError("This optimizer has a monitor already. Close that one first.")
-    optimizer.engine.zero_finder.consider(wrapper)
-    return optimizer
 
 
 def _loggable(name: str, value: Any) -> float | Tensor:

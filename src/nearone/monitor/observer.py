@@ -1,12 +1,12 @@
-"""The monitor's side of a step: queue its results cheaply, and work through many steps at once."""
+"""The monitor's side of a step: follow the engine, queue each step's results, and end windows."""
 
 import math
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,34 +16,28 @@ from nearone.engine.engine import Engine
 from nearone.engine.groups import GroupTable
 from nearone.engine.observer import Norm, Results
 from nearone.engine.parameters import ParameterInfo
-from nearone.engine.sharding import Sharding
 from nearone.engine.signals import DeferredSignals
 from nearone.kernels.gpu.transfers import is_capturing
 from nearone.kernels.program import RATE
 from nearone.kernels.reductions import MAX, SUM
+from nearone.monitor.alarm import CHECK_STEPS
 from nearone.monitor.buffers import ParameterBuffers
 from nearone.monitor.lifetime import FLUSH_SECONDS, RecordThread
-from nearone.monitor.logs import Logs, Values
+from nearone.monitor.logs import Values
 from nearone.monitor.recorder import Recorder
 from nearone.monitor.rollback import Savepoints
-from nearone.monitor.state import MonitorState, NonFinite
-from nearone.monitor.statistics import Statistics
-from nearone.monitor.step_table import StepTable, as_array
-from nearone.torch_internals import untraced
+from nearone.monitor.state import MonitorState
+from nearone.monitor.statistics import Reported, Statistics
+from nearone.monitor.step_queue import QueuedStep, StepQueue
+from nearone.torch_internals import local, untraced
 
-# A table is long enough to spread NumPy's overhead, and short enough to stay in cache.
-_TABLE_ROWS, _TABLE_STEPS = 16_384, (8, 256)
-
-
-class _QueuedStep(NamedTuple):
-    seconds: float
-    results: Results
-    gradient_squares: Results
-    """Only if clipping stayed on a GPU, where the host has not seen whether it skipped the step."""
+# A flush takes enough steps to spread NumPy's overhead, and few enough to stay in cache.
+_FLUSH_ROWS, _FLUSH_STEPS = 16_384, (8, 256)
+_GRADIENT_SQUARE = len(Reported._fields)  # the first total in a row of results
 
 
 class StepObserver:
-    """The engine's `Observer`. Each method needs the engine's lock; `exclusive` takes it."""
+    """The engine's `Observer`. Each method needs the engine's lock, which `exclusive` takes."""
 
     def __init__(
         self,
@@ -55,17 +49,17 @@ class StepObserver:
         recorder: Recorder,
         describe: Callable[[], dict[str, Any]],
     ) -> None:
-        self._optimizer, self._engine = weakref.ref(optimizer), engine
-        self.statistics, self.parameter_buffers, self.recorder = statistics, buffers, recorder
-        self._describe = describe
+        self._optimizer, self._engine, self._describe = weakref.ref(optimizer), engine, describe
+        self.statistics, self._buffers, self.recorder = statistics, buffers, recorder
+        self.queue = StepQueue(statistics, state, buffers, recorder)
+        self.queue.logs.parameter = _being_trained(buffers.infos)
+        self._savepoints = Savepoints(buffers)
+        self.hooks = ExitStack()
+        """What `close` removes from the optimizer."""
         self._thread: RecordThread | None = None
-        self.logs, self.savepoints = Logs(), Savepoints(buffers)
-        self.logs.parameter = _being_trained(buffers.infos)
-        self._queue: list[_QueuedStep] = []
         self._arrangement: object = None
-        self._warning: str | None = None
+        self._clock_start: float | None = None
         self._uses_gpu = self.is_closed = False
-        self.resume(state)
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -73,24 +67,10 @@ class StepObserver:
         with self._engine.lock, DeferredSignals(), torch.no_grad(), np.errstate(all="ignore"):
             yield
 
-    @property
-    def _optimizer_state(self) -> Mapping[Any, Any]:
-        return getattr(self._optimizer(), "state", {})
-
-    def resume(self, state: MonitorState) -> None:
-        self.state, self.step_count = state, state.steps
-        self._previewed = state.steps
-        self._previewed_event: NonFinite | None = None
-        self.logs.resume(state.steps)
-        self._clock_start: float | None = None
-        self._written_at = -math.inf
-        self.latest: dict[str, float] = {}
-        """The columns of the last step that has been flushed."""
-
     # What the engine calls
 
     def planning(self, own: Sequence[ParameterInfo], groups: GroupTable) -> None:
-        buffers = self.parameter_buffers
+        buffers, queue = self._buffers, self.queue
         infos = buffers.whole_model(own)
         places = {id(info.parameter): info.position for info in infos}
         if len(places) < len(infos):
@@ -101,60 +81,70 @@ class StepObserver:
         if arrangement != self._arrangement:
             self.flush()
         self._open_record()
-        self.state.renumber(buffers.follow(infos), len(infos))
-        if not self.savepoints:  # a state that was saved before the monitor began is this one
+        queue.state.renumber(buffers.follow(infos), len(infos))
+        if not self._savepoints:  # a state that was saved before the monitor began is this one
             self.optimizer_saved()
         self._arrangement, self._groups = arrangement, groups
         self._places = np.array([places[id(info.parameter)] for info in own], np.intp)
         self._used_groups = sorted({info.group for info in infos})
-        self.logs.parameter = _being_trained(infos)
-        self._table_steps = int(np.clip(_TABLE_ROWS // max(len(infos), 1), *_TABLE_STEPS))
-        # A flush is a collective for shards and a wait for a GPU, so it is kept rare.
-        if buffers.sharding or any(info.parameter.is_cuda for info in infos):
-            self._table_steps = self.state.window_length
-        if self.state.full:
-            self.state.conditions.see_plan(infos, groups)
+        queue.logs.parameter, queue.group_count = _being_trained(infos), len(groups.options)
+        self._flush_steps = int(np.clip(_FLUSH_ROWS // max(len(infos), 1), *_FLUSH_STEPS))
+        if buffers.sharding:  # a flush is then a collective
+            self._flush_steps = queue.state.window_length
+        if queue.state.full:
+            queue.state.conditions.see_plan(infos, groups)
 
     def buffers(self, info: ParameterInfo) -> Sequence[Tensor]:
-        return self.parameter_buffers.for_step(int(self._places[info.position]))
+        return self._buffers.for_step(int(self._places[info.position]))
 
     def stepped(self, results: Results, norm: Norm | None) -> None:
-        now, state = perf_counter(), self.state
+        now, queue, total = perf_counter(), self.queue, norm and norm.total
         if self._clock_start is None:
-            self._clock_start = now - state.seconds
-        squares = self._copied(norm.squares) if norm and isinstance(norm.total, Tensor) else []
-        self._queue.append(_QueuedStep(now - self._clock_start, self._copied(results), squares))
-        self.step_count += 1
-        self.logs.stepped(self.step_count)
-        if state.full:
-            self._follow_whole_run()
+            self._clock_start = now - queue.state.seconds
+        squares = self._copied(norm.squares) if norm and isinstance(total, Tensor) else []
+        queue.steps.append(
+            QueuedStep(now - self._clock_start, self._copied(results), total, squares)
+        )
+        step = queue.step_count
+        queue.logs.stepped(step)
+        if queue.state.full:
+            self._follow_whole_run(step)
+        if step % queue.state.window_length == 0:
+            self.end_window()
+        elif len(queue.steps) >= self._flush_steps:
+            self.flush()
+        is_checked = step % CHECK_STEPS == 0 and queue.alarm.is_due(self._norm_of(results, total))
+        if is_checked or (
+            self._uses_gpu and self._thread and now > queue.written_at + FLUSH_SECONDS
+        ):
+            queue.write()
         if self.recorder.is_inherited:
             self.recorder.is_inherited = False
-            self._warning = "this process's steps are not recorded, as the record is its parent's."
-        if self.step_count % state.window_length == 0:
-            self._end_window()
-        elif len(self._queue) >= self._table_steps:
-            self.flush()
-        elif self._uses_gpu and self._thread and now > self._written_at + FLUSH_SECONDS:
-            self._write()
-        if self._warning:
-            self.warn()
+            message = "nearone: this process's steps are not recorded: the record is its parent's."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        queue.alarm.warn()
 
     def _copied(self, results: Results) -> Results:
         copies = []
         for positions, rows in results:
-            if isinstance(rows, Tensor):
-                if is_capturing(rows):
-                    raise RuntimeError(
-                        "A monitor cannot see a CUDA graph's replays. Close it first."
-                    )
+            if isinstance(rows, np.ndarray):
+                copies.append((self._places[positions], rows.copy()))
+            elif is_capturing(rows):
+                raise RuntimeError("A monitor cannot see a CUDA graph's replays. Close it first.")
+            else:
+                copies.append((self._places[positions], rows.clone()))
                 self._uses_gpu = True
-            copy = rows.clone() if isinstance(rows, Tensor) else rows.copy()
-            copies.append((self._places[positions], copy))
         return copies
 
-    def _follow_whole_run(self) -> None:
-        state, buffers, groups = self.state, self.parameter_buffers, self._groups
+    def _norm_of(self, results: Results, unclipped: float | Tensor | None) -> float:
+        """The gradient's, or NaN if that would take a wait or a collective."""
+        if self._uses_gpu or self._buffers.sharding:
+            return math.nan
+        squares = (rows[:, _GRADIENT_SQUARE].sum() for _, rows in results)
+        return math.sqrt(sum(squares)) if unclipped is None else float(unclipped)
+
+    def _follow_whole_run(self, step: int) -> None:
+        state, buffers, groups = self.queue.state, self._buffers, self._groups
         for position in tuple(buffers.unmoved):
             parameter, _, group, _ = buffers.infos[position]
             has_rate = RATE in groups.tensors[group] or groups.table[group, RATE] > 0
@@ -162,61 +152,106 @@ class StepObserver:
                 buffers.keep_first_w(position)
         if state.conditions.theorems:
             state.conditions.see_settings(groups, self._used_groups)
-            if self.step_count == state.conditions.head_steps:
+            if step == state.conditions.head_steps:
                 self.flush()
                 state.sums.keep_head(buffers)
 
     def skipped(self, gradients: Sequence[Tensor | None]) -> None:
-        """The step is not counted. Its event bears the number that it would have had."""
-        bad = np.zeros((1, len(self.parameter_buffers.infos)))
-        bad[0, self._places] = [
-            g is not None and not g.to_dense().isfinite().all() for g in gradients
-        ]
-        positions = self.parameter_buffers.sharding.combine(bad, [MAX])[0].nonzero()[0]
+        """The step is not counted."""
+        figures = np.zeros((3, len(self._buffers.infos)))
+        for position, gradient in zip(self._places, gradients, strict=True):
+            if gradient is not None:
+                dense = gradient.detach().to_dense()
+                figures[:, position] = not dense.isfinite().all(), 1, dense.norm().item() ** 2
+        is_hit, has_gradient, squares = self._buffers.sharding.combine(figures, [MAX, MAX, SUM])
         self.flush()
-        self._note_skip(self.step_count + 1, next(iter(positions), None))
-        self.logs.was_skipped = True
+        self.queue.note_skip(self.queue.step_count + 1, is_hit > 0, has_gradient > 0, squares)
+        self.queue.logs.skipped()
 
     def optimizer_saved(self) -> None:
         with self.exclusive():
-            self.savepoints.save(self._optimizer_state, self.state, self._queue)
+            self._savepoints.save(self._optimizer_state, self.queue.state, self.queue.steps)
 
-    # What the monitor calls
+    # What the monitor and its hooks call
 
     def log(self, values: Values) -> None:
-        if self.recorder.writes:
-            if self.step_count and not self.recorder.writer:  # between a checkpoint and a step
-                with self.exclusive():
-                    self._open_record()
-            self._uses_gpu |= any(isinstance(value, Tensor) for value in values.values())
-            self.logs.add(values)
+        if self.recorder.is_live and not self.recorder.writer and self.queue.step_count:
+            with self.exclusive():  # between a checkpoint and the next step
+                self._open_record()
+        self._uses_gpu = self._uses_gpu or any(map(torch.is_tensor, values.values()))
+        self.queue.alarm.note(values)
+        self.queue.logs.add(values)
+
+    def skipped_by_scaler(self) -> None:
+        """GradScaler expects some overflows, so this is no fault of the run."""
+        with self._engine.lock:
+            self.queue.dropped.append((self.queue.step_count + 1, math.inf))
+            self.queue.logs.skipped()
+
+    def dropping_gradients(self) -> None:
+        """GradScaler skips a step without a word. It shows as a gradient that no step takes."""
+        with self._engine.lock:
+            if self.queue.logs.has_waiting_gradient():
+                gradients = (local(info.parameter.grad) for info in self._buffers.infos)
+                dense = [g for g in gradients if g is not None and g.numel() and not g.is_sparse]
+                largest = torch.nn.utils.get_total_norm(dense, math.inf)
+                self._uses_gpu |= not largest.is_cpu
+                entry = largest.item() if largest.is_cpu else largest
+                self.queue.dropped.append((self.queue.step_count + 1, entry))
+
+    @property
+    def _optimizer_state(self) -> Mapping[Any, Any]:
+        return getattr(self._optimizer(), "state", {})
 
     def follow_rollback(self) -> None:
         """If the optimizer and the weights are back at a save, supersede the steps since."""
-        step = self.savepoints.restored_step(self._optimizer_state, self.step_count)
+        queue = self.queue
+        step = self._savepoints.restored_step(self._optimizer_state, queue.step_count)
         if step is not None:
             with self.exclusive():
-                self.flush()
+                queue.flush()
                 self.recorder.resume(self.recorder.identity())
-                self.state, self._queue = self.savepoints.restore(step, self.state)
-                self.flush()  # the record has these steps already, and is not open
-                self.resume(self.state)
+                queue.state, queue.steps = self._savepoints.restore(step, queue.state)
+                queue.flush()  # the record has these steps already, and is not open
+                queue.resume(queue.state)
+                self._clock_start = None
+
+    def resume(self, state: MonitorState, record: list[str | None]) -> None:
+        """Go on from a checkpoint."""
+        self.recorder.resume(record)
+        self._savepoints.clear()
+        self.queue.resume(state)
+        self._clock_start = None
 
     def flush(self) -> None:
-        """Work through the queued steps, and write them and the logs. A collective for shards."""
         with self.exclusive():
-            self._flush()
+            self.queue.flush()
 
-    def warn(self) -> None:
-        """Of what a flush has found, which may have been on the record's thread."""
-        warning, self._warning = self._warning, None
-        if warning:
-            warnings.warn(f"nearone: {warning}", RuntimeWarning, stacklevel=2)
+    def end_window(self) -> None:
+        """Record the open window as it stands. It is a collective for shards."""
+        with self.exclusive():
+            self.queue.flush()
+            if self.queue.state.window.gradient_from_start:
+                summary = self.queue.state.summarise_window(self._buffers)
+                if self.recorder.writer:
+                    self.recorder.writer.write_window(summary)
+
+    # Its lifetime; see `lifetime.py`
+
+    def _open_record(self) -> None:
+        self.recorder.open(self._describe, self.queue.step_count)
+        if self.recorder.is_live and not self._thread:
+            write, close = self._write_from_thread, self.close_alone
+            self._thread = RecordThread(self._optimizer(), self._engine, write, close)
+
+    def _write_from_thread(self) -> None:
+        if not self._uses_gpu:
+            self.queue.write()
 
     @untraced
     def close_alone(self) -> None:
         """For when the other processes of a sharded run may not be closing too."""
-        self.close(with_collectives=not self.parameter_buffers.sharding)
+        self.close(with_collectives=not self._buffers.sharding)
 
     def close(self, *, with_collectives: bool) -> None:
         with DeferredSignals():
@@ -226,116 +261,15 @@ class StepObserver:
                 if self.is_closed:
                     return
                 self.is_closed = True
-                if self._engine.observer is self:
-                    self._engine.observe(None)
-                self.savepoints.clear()
-                self.logs.settle()
+                self._engine.observe(None)
+                self.hooks.close()
+                self._savepoints.clear()
+                self.queue.logs.settle()
                 try:
-                    self._end_window() if with_collectives else self._write()
+                    (self.end_window if with_collectives else self.queue.write)()
                 finally:
                     self.recorder.close()
-        self.warn()
-
-    # From the queue to the record
-
-    def _open_record(self) -> None:
-        self.recorder.open(self._describe, self.step_count)
-        if self.recorder.writes and not self._thread:
-            write, close = self._write_from_thread, self.close_alone
-            self._thread = RecordThread(self._optimizer(), self._engine, write, close)
-
-    def _end_window(self) -> None:
-        with self.exclusive():
-            self._flush()
-            if self.state.window.gradient_from_start:
-                summary = self.state.summarise_window(self.parameter_buffers)
-                if self.recorder.writer:
-                    self.recorder.writer.write_window(summary)
-
-    def _write_from_thread(self) -> None:
-        if not self._uses_gpu:
-            self._write()
-
-    def _write(self) -> None:
-        """As much of the queue as can be written with no collective."""
-        self._written_at = perf_counter()
-        with np.errstate(all="ignore"):
-            if self.parameter_buffers.sharding:
-                self._preview()
-                self._write_logs()
-            else:
-                self._flush()
-
-    def _preview(self) -> None:
-        """Write the rates and the events that this process knows of. Whole rows replace these."""
-        first = max(self._previewed, self.state.steps)
-        steps, self._previewed = self._queue[first - self.state.steps :], self.step_count
-        if not (steps and self.recorder.writer):
-            return
-        parameters = self.parameter_buffers.infos
-        table, columns = self._tabulate(steps, first + 1, Sharding([None] * len(parameters)))
-        self.recorder.writer.write_steps(columns, preview=True)
-        if not (self.state.non_finite or self._previewed_event) and (
-            bad := table.first_non_finite()
-        ):
-            self._previewed_event = NonFinite(bad[0], parameters[bad[1]].name)
-            self._write_event("non-finite gradient", *self._previewed_event)
-
-    def _tabulate(
-        self, steps: Sequence[_QueuedStep], first: int, sharding: Sharding
-    ) -> tuple[StepTable, dict[str, Any]]:
-        table = StepTable([x.results for x in steps], first, self.statistics.reductions, sharding)
-        settings = table.setting_columns(self.parameter_buffers.infos, len(self._groups.options))
-        return table, {"step": table.steps, "time": [x.seconds for x in steps], **settings}
-
-    def _flush(self) -> None:
-        steps, self._queue = self._queue, []
-        if steps:
-            self.recorder.recover(self.state.steps)
-            buffers = self.parameter_buffers
-            table, columns = self._tabulate(steps, self.state.steps + 1, buffers.sharding)
-            columns |= table.sum_columns()
-            self._note_skips_on_gpu(steps)
-            self.state.add(table)
-            self.state.seconds = steps[-1].seconds
-            self.latest = {name: float(values[-1]) for name, values in columns.items()}
-            if self.recorder.writer:
-                self.recorder.writer.write_steps(columns)
-            if not self.state.non_finite and (bad := table.first_non_finite()):
-                step, name = bad[0], buffers.infos[bad[1]].name
-                self._note_non_finite(step, name)
-                self._warning = f"the gradient of {name} was not finite at step {step}."
-        self._write_logs()
-
-    def _write_logs(self) -> None:
-        if not self.step_count:  # the record opens at the first step
-            return
-        for name, steps, values in self.logs.drain():
-            if self.recorder.writer:
-                self.recorder.writer.write_logs(name, steps, values)
-
-    def _note_skips_on_gpu(self, steps: Sequence[_QueuedStep]) -> None:
-        if any(step.gradient_squares for step in steps):
-            sharding = self.parameter_buffers.sharding
-            squares = as_array([x.gradient_squares for x in steps], [0.0], sharding.parameter_count)
-            bad = ~np.isfinite(sharding.combine(squares, [SUM])[0])
-            for index in bad.any(axis=1).nonzero()[0].tolist():
-                self._note_skip(self.state.steps + 1 + index, bad[index].argmax())
-
-    def _note_skip(self, step: int, position: Any) -> None:
-        name = None if position is None else self.parameter_buffers.infos[position].name
-        if name and not self.state.non_finite:
-            self._note_non_finite(step, name)
-        self._write_event("skipped step", step, name)
-
-    def _note_non_finite(self, step: int, name: str) -> None:
-        self.state.non_finite = NonFinite(step, name)
-        if self.state.non_finite != self._previewed_event:
-            self._write_event("non-finite gradient", step, name)
-
-    def _write_event(self, kind: str, step: int, tensor: str | None) -> None:
-        if self.recorder.writer:
-            self.recorder.writer.write_event({"step": step, "kind": kind, "tensor": tensor})
+        self.queue.alarm.warn()
 
 
 def _being_trained(infos: Sequence[ParameterInfo]) -> Tensor | None:

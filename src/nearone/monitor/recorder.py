@@ -2,15 +2,19 @@
 
 import os
 import secrets
+import shutil
+import tempfile
 import warnings
 import weakref
+import zlib
 from collections.abc import Callable
+from multiprocessing.util import Finalize
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from nearone.engine.sharding import is_first_rank
-from nearone.record import RecordError, RecordWriter, check_writable, holds_run, load_run
+from nearone.record import RecordError, RecordWriter, Run, check_writable, holds_run, load_run
 from nearone.record.folder import read_run_id
 
 _open: "weakref.WeakSet[Recorder]" = weakref.WeakSet()
@@ -21,7 +25,8 @@ _inherited: list[RecordWriter | None] = []
 def _disown_records() -> None:
     for recorder in _open:
         _inherited.append(recorder.writer)
-        recorder.writer, recorder._path, recorder.is_inherited = None, None, True
+        recorder.is_inherited, recorder._is_elsewhere = recorder.is_live, True
+        recorder.writer = recorder._path = None
     _open.clear()
 
 
@@ -30,10 +35,15 @@ if hasattr(os, "register_at_fork"):
 
 
 class Recorder:
-    """The folder is opened at the first step, since a checkpoint may be loaded before then."""
+    """The folder is opened at the first step, since a checkpoint may be loaded before then.
+
+    Without a path it is a temporary one, so that the run can be diagnosed and no memory grows.
+    """
 
     def __init__(self, path: str | PathLike[str] | None) -> None:
-        self._is_elsewhere = path is not None and not is_first_rank()
+        self.is_temporary = path is None
+        self._temporary_root: Path | None = None
+        self._is_elsewhere = not is_first_rank()
         self._path = None if path is None or self._is_elsewhere else Path(path).absolute()
         if self._path:
             check_writable(self._path)
@@ -46,11 +56,16 @@ class Recorder:
         """Whether this is a forked child of the process that writes the record."""
 
     @property
-    def writes(self) -> bool:
-        return self._path is not None
+    def is_live(self) -> bool:
+        """Whether someone may be reading the record as it grows."""
+        return self._path is not None and not self.is_temporary
 
     def open(self, info: Callable[[], dict[str, Any]], steps: int) -> None:
-        if self.writer or self._is_stalled or not self._path:
+        if self.writer or self._is_stalled:
+            return
+        if self.is_temporary and not self._is_elsewhere:
+            self._choose_temporary_path()
+        if not self._path:
             return
         path = self._path
         if self._run_id is None:  # the checkpoint is from a rank that did not see the record
@@ -65,8 +80,29 @@ class Recorder:
         except OSError as error:
             self._stall(error)
 
+    def _choose_temporary_path(self) -> None:
+        if not self._temporary_root:
+            try:
+                self._temporary_root = root = Path(tempfile.mkdtemp(prefix="nearone-"))
+            except OSError:  # nobody asked for a record, so the training goes on without one
+                self._is_stalled = True
+                return
+            Finalize(self, shutil.rmtree, [root, True], exitpriority=-1)
+        self._run_id = self._run_id or secrets.token_hex(8)
+        self._path = self._temporary_root / str(zlib.crc32(self._run_id.encode())) / "run"
+
+    def load(self) -> Run:
+        if not (self._path and holds_run(self._path)):
+            raise ValueError(
+                "This monitor has no record: it has seen no step, or another process writes it. "
+                "Take a step first, or ask on the first rank."
+            )
+        return load_run(self._path)
+
     def recover(self, steps: int) -> None:
         """If the folder is gone, or could not be opened before, record the steps after `steps`."""
+        if self.is_temporary:
+            return
         if self.writer and self.writer.has_lost_its_folder():
             self.close()
             _warn(f"{self._path} was deleted or moved. Its record starts anew at step {steps + 1}.")
@@ -87,7 +123,7 @@ class Recorder:
         self._lineage, self._is_stalled = self.writer.lineage, False
 
     def _stall(self, error: Exception) -> None:
-        if not self._is_stalled:
+        if not (self._is_stalled or self.is_temporary):
             _warn(f"training goes on without a record until {self._path} can be used: {error}")
         self._is_stalled = True
 

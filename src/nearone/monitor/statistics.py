@@ -40,6 +40,7 @@ _FULL = {
     "max_h": MAX,
 }
 _REFERENCED = {"gradient_measure": SUM, "momentum_measure": SUM}
+_OF_THE_RULE = ("momentum", "weighted", "min_v")
 _FULL_BUFFERS = ("gradient_sum", "momentum_sum", "w", "falls", "fall_moment", "lowest", "highest")
 
 
@@ -47,6 +48,8 @@ _FULL_BUFFERS = ("gradient_sum", "momentum_sum", "w", "falls", "fall_moment", "l
 class Statistics:
     full: bool
     referenced: bool
+    knows_rule: bool = True
+    """False for another library's optimizer, whose moments cannot be seen."""
 
     @property
     def buffers(self) -> tuple[str, ...]:
@@ -55,7 +58,10 @@ class Statistics:
     @property
     def reductions(self) -> Mapping[str, Reduction]:
         """The totals of each tensor, which follow the `Reported` scalars in its row of results."""
-        return _BASIC | (_FULL if self.full else {}) | (_REFERENCED if self.referenced else {})
+        totals = _BASIC | (_FULL if self.full else {}) | (_REFERENCED if self.referenced else {})
+        return {
+            k: x for k, x in totals.items() if self.knows_rule or not k.startswith(_OF_THE_RULE)
+        }
 
     def observe(self, traced: TracedStep, buffers: Mapping[str, Array]) -> Observation:
         before, after, g, update, step, decay = traced

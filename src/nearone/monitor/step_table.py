@@ -63,19 +63,24 @@ class StepTable:
         """Which tensors had a gradient."""
         self.moving = self.scalars.lr > 0
         self.w_over_h = np.where(self.moving, self.scalars.c / self.scalars.lr, 0.0)
-        weighted = np.where(self.moving, self.by_tensor["weighted_update_square"], 0.0)
-        self.step_term = 0.5 * np.einsum("st,st->s", self.w_over_h, weighted)
+        self.knows_rule = "min_v" in reductions
+        if self.knows_rule:
+            weighted = np.where(self.moving, self.by_tensor["weighted_update_square"], 0.0)
+            self.step_term = 0.5 * np.einsum("st,st->s", self.w_over_h, weighted)
 
     def sum_columns(self) -> dict[str, Floats]:
         totals = self.totals
         columns = {
             "gradient_norm": np.sqrt(totals["gradient_square"]),
-            "momentum_norm": np.sqrt(totals["momentum_square"]),
             "update_norm": np.sqrt(totals["update_square"]),
             "max_gradient_square": np.maximum(totals["max_gradient"], 0.0) ** 2,
-            "min_v": np.where(totals["min_v"] == np.inf, np.nan, totals["min_v"]),
-            "step_term": self.step_term,
         }
+        if self.knows_rule:
+            columns |= {
+                "momentum_norm": np.sqrt(totals["momentum_square"]),
+                "min_v": np.where(totals["min_v"] == np.inf, np.nan, totals["min_v"]),
+                "step_term": self.step_term,
+            }
         return columns | {k: x for k, x in totals.items() if k.endswith(("_start", "_measure"))}
 
     def setting_columns(
@@ -87,12 +92,5 @@ class StepTable:
         lr, gap1, gap2 = settings = np.full((3, len(self.steps), group_count), np.nan)
         for row, values in zip(settings, scalars, strict=True):
             row[:, list(firsts)] = np.fmin.reduceat(values, list(firsts.values()), axis=1)
-        by_name = {"lr": lr, "beta1": 1 - gap1, "beta2": 1 - gap2}
+        by_name = {"lr": lr} | ({"beta1": 1 - gap1, "beta2": 1 - gap2} if self.knows_rule else {})
         return {f"{k}/{g}": x[:, g] for g in range(group_count) for k, x in by_name.items()}
-
-    def first_non_finite(self) -> tuple[int, int] | None:
-        """The step and the position of the first gradient with a NaN or an infinity."""
-        if (self.totals["max_gradient"] < np.inf).all():
-            return None
-        step, position = np.argwhere(~(self.by_tensor["max_gradient"] < np.inf))[0]
-        return int(self.steps[step]), int(position)

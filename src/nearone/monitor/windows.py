@@ -20,7 +20,7 @@ class OpenWindow:
     first_step: int = 1
     gradient_from_start: list[float] = field(default_factory=list)
     gradient_norms: list[float] = field(default_factory=list)
-    momentum_total: float = 0.0
+    momentum_total: float | None = 0.0
     clip_scales: list[float] = field(default_factory=list)
     rates: list[float] = field(default_factory=list)
     layer_sums: list[list[float]] = field(default_factory=list)
@@ -29,7 +29,10 @@ class OpenWindow:
     def add(self, table: StepTable) -> None:
         self.gradient_from_start += table.totals["gradient_from_start"].tolist()
         self.gradient_norms += np.sqrt(table.totals["gradient_square"]).tolist()
-        self.momentum_total += float(table.totals["momentum_from_start"].sum())
+        if table.knows_rule and self.momentum_total is not None:
+            self.momentum_total += float(table.totals["momentum_from_start"].sum())
+        else:
+            self.momentum_total = None
         self.clip_scales += np.fmin.reduce(table.scalars.gradient_scale, axis=1, initial=1).tolist()
         self.rates += np.fmax.reduce(table.scalars.lr, axis=1, initial=0).tolist()
         parts = table.active, table.by_tensor["gradient_square"], table.by_tensor["update_square"]
@@ -61,7 +64,7 @@ class OpenWindow:
             "step": self.first_step + len(z) - 1,
             "whole": whole,
             "gradient_measure": mean,
-            "momentum_measure": self.momentum_total / len(z),
+            "momentum_measure": self.momentum_total and self.momentum_total / len(z),
             "standard_error": error,
             "phase": phase_of(mean, error),
             "cooldown_gain": gain,

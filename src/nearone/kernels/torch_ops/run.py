@@ -42,7 +42,8 @@ def run(
     program: Program, scalars: Scalars, tasks: Sequence[Operands], *, differentiable: bool = False
 ) -> Floats:
     """Do tasks that are on one device and share no memory. Returns a row of results for each."""
-    results = np.array([program.idle_row] * len(tasks))
+    results = np.empty((len(tasks), len(idle_row := program.idle_row)))
+    results[:] = idle_row
     for counts, rows in _by_counts(tasks).items():
         fused = not (differentiable or any(map(torch.is_tensor, (*scalars, *counts))))
         code = instructions(program, fused=fused)

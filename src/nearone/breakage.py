@@ -1,7 +1,7 @@
 """Notice that a run has broken, as its steps arrive, in bounded memory.
 
 The values of each ten steps are reduced to their median, so one bad batch is not a divergence.
-This module imports nothing from the package, so that any layer can use it.
+Both the monitor and the diagnosis use it.
 """
 
 import math
@@ -14,6 +14,13 @@ from numpy.typing import ArrayLike, NDArray
 _BLOCK_STEPS = 10
 _PATIENCE = 3
 """The blocks for which a rise, or a recovery, must last."""
+
+
+def training_loss_name(logged: list[str]) -> str | None:
+    """A part of the loss, such as `kl_loss`, may rise in a healthy run, so it does not count."""
+    spelt = {"".join(filter(str.isalnum, name.lower())): name for name in reversed(logged)}
+    known = "loss", "trainloss", "trainingloss", "losstrain", "trainlossstep", "totalloss"
+    return next((spelt[name] for name in known if name in spelt), None)
 
 
 class Breakage(NamedTuple):
@@ -53,6 +60,11 @@ class BreakageDetector:
         """What has broken the run. It is None again if the run recovers."""
         return self._norm.non_finite or self._loss.non_finite or self.divergence()
 
+    @property
+    def quiet_levels(self) -> tuple[float, float]:
+        """A loss and a gradient norm well below those that would now count as a rise."""
+        return self._loss.quiet_level, self._norm.quiet_level
+
     def divergence(self, *, ended_by_overflow: bool = False) -> Breakage | None:
         """A rise that ends in values that are not finite need not have lasted."""
         if found := self._loss.divergence(ended_by_overflow):
@@ -78,6 +90,7 @@ class _Rise:
 
     def __init__(self) -> None:
         self.non_finite: Breakage | None = None
+        self.quiet_level = -math.inf
         self._first = math.nan
         self._steps: NDArray[np.int64] = np.empty(0, np.int64)
         self._values: NDArray[np.float64] = np.empty(0)
@@ -117,9 +130,11 @@ class _Rise:
         is_last[: self._done] = True
         self._steps, self._values = steps[is_last], values[is_last]
         kept = 0
-        for block in _finished_blocks(self._steps, self._values, self._done):
+        for block in (blocks := _finished_blocks(self._steps, self._values, self._done)):
             self._see(block, kept)
             kept, self._done = block.start, block.stop
+        if blocks:
+            self.quiet_level = -math.inf if self._rise else sum(self._limit(blocks[-1])) / 2
         self._steps, self._values = self._steps[kept:].copy(), self._values[kept:].copy()
         self._done -= kept
 
