@@ -7,7 +7,17 @@ import sys
 
 import torch
 
-QUICK = ("step", "loop", "overheads", "unusual", "optimizers", "monitor", "record")
+QUICK = (
+    "step",
+    "loop",
+    "startup",
+    "overheads",
+    "fallback",
+    "unusual",
+    "optimizers",
+    "monitor",
+    "record",
+)
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", default=QUICK, help=f"default: {' '.join(QUICK)}")

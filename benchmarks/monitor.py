@@ -12,6 +12,7 @@ from benchmarks.shapes import MANY_TENSORS, SHAPE_SETS, parameters, weight_count
 from benchmarks.timing import duration, interleaved, table, target
 
 WINDOW = 500
+LEVELS = {"basic": "basic", "full": "full", "torch's": "basic"}
 
 
 def measure(name, shapes, folder):
@@ -20,36 +21,38 @@ def measure(name, shapes, folder):
         "bare": nearone.AdamW(params).step,
         "fused": torch.optim.AdamW(params, fused=True).step,
     }
+    optimizers = {"basic": nearone.AdamW(params), "full": nearone.AdamW(params)}
+    optimizers["torch's"] = torch.optim.AdamW(params, fused=True)
     monitors = {}
-    for level in ("basic", "full"):
-        optimizer = nearone.AdamW(params)
+    for kind, optimizer in optimizers.items():
         # Window ends are too rare for a median to see, so they are timed apart and shared out.
-        monitor = monitors[level] = nearone.Monitor(
-            optimizer, folder / level, level=level, window=10**9
+        monitor = monitors[kind] = nearone.Monitor(
+            optimizer, folder / kind, level=LEVELS[kind], window=10**9
         )
 
         def step(optimizer=optimizer, monitor=monitor):
             optimizer.step()
             monitor.log(loss=1.0)
 
-        steps[level] = step
+        steps[kind] = step
     times = interleaved(steps, seconds=8, turn=0.15)
-    for level, monitor in monitors.items():
+    for kind, monitor in monitors.items():
         monitor.close()
-        times[level] += window_end(monitor._optimizer, level, folder, times[level]) / WINDOW
+        times[kind] += window_end(optimizers[kind], kind, folder, times[kind]) / WINDOW
     return {
         "Shapes": name,
         "Bare step": duration(times["bare"]),
         "Basic": times["basic"] / times["bare"],
         "Full": times["full"] / times["bare"],
         "torch's fused over basic": times["fused"] / times["basic"],
+        "Basic on torch's fused": times["torch's"] / times["fused"],
     }
 
 
-def window_end(optimizer, level, folder, step_time):
+def window_end(optimizer, kind, folder, step_time):
     """The time that a window's end adds to its last step."""
     times = []
-    with nearone.Monitor(optimizer, folder / f"{level}-ends", level=level, window=2):
+    with nearone.Monitor(optimizer, folder / f"{kind}-ends", level=LEVELS[kind], window=2):
         for _ in range(3):
             optimizer.step()
             start = perf_counter()
@@ -69,3 +72,5 @@ def main():
     target("full, worst from 1M weights", max(row["Full"] for row in large), at_most=3)
     leads = (rows[name]["torch's fused over basic"] for name in MANY_TENSORS)
     target("fused over basic, worst many-tensor set", min(leads), at_least=1)
+    worst = max(row["Basic on torch's fused"] for row in rows.values())
+    target("basic on torch's fused AdamW, over that alone", worst, at_most=2)

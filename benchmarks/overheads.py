@@ -1,8 +1,7 @@
-"""What schedules, subnormal moments, temporaries and start-up cost."""
+"""What schedules, subnormal moments and temporaries cost."""
 
 import subprocess
 import sys
-from statistics import median
 
 import torch
 
@@ -10,15 +9,6 @@ import nearone
 from benchmarks.shapes import SHAPE_SETS, parameters, weight_count
 from benchmarks.timing import interleaved, table, target
 
-START_UP = """
-import time, torch
-p = torch.zeros(1000, requires_grad=True); p.grad = torch.ones(1000)
-start = time.perf_counter()
-import {module}
-optimizer = {module}.AdamW([p])
-optimizer.step(); optimizer.step()
-print(time.perf_counter() - start)
-"""
 PEAK_MEMORY = """
 import resource, nearone
 from benchmarks.shapes import SHAPE_SETS, parameters
@@ -47,14 +37,14 @@ def schedule_cost(name):
     return {"Shapes": name} | {what: time / times["plain"] for what, time in ratios.items()}
 
 
-def subnormal_cost():
+def subnormal_cost(**settings):
     faded, busy = (parameters(SHAPE_SETS["MLP 784-256-256-10"]) for _ in range(2))
-    optimizer = nearone.Adam(faded)
+    optimizer = nearone.Adam(faded, **settings)
     for step in range(2001):
         for p in faded:
             p.grad.fill_(step == 0)
         optimizer.step()
-    times = interleaved({"faded": optimizer.step, "busy": nearone.Adam(busy).step}, 2)
+    times = interleaved({"faded": optimizer.step, "busy": nearone.Adam(busy, **settings).step}, 2)
     return times["faded"] / times["busy"]
 
 
@@ -65,11 +55,8 @@ def main():
     table("Time over that of constant settings", rows)
     target("worst cost of schedules", max(r["All three power laws"] for r in rows), at_most=1.05)
     target("step after 2000 zero gradients, over a usual one", subnormal_cost(), at_most=1.1)
+    # With so small an eps the kernel keeps subnormals, and with this β2 v has become one.
+    kept = subnormal_cost(eps=1e-20, betas=(0.9, 0.95))
+    target("the same with eps = 1e-20", kept, at_most=1.1)
     model_bytes = weight_count(SHAPE_SETS["GPT-2"]) * torch.float32.itemsize
     target("peak memory beyond m and v, in models", grown / model_bytes - 2, at_most=0.05)
-    added = median(
-        in_new_process(START_UP.format(module="nearone"))
-        - in_new_process(START_UP.format(module="torch.optim"))
-        for _ in range(5)
-    )
-    target("seconds that import and first step add to torch's", added, at_most=1.5)

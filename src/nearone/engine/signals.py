@@ -3,8 +3,7 @@
 import _signal  # type: ignore[import-not-found]  # `signal` adds 25 µs of enum look-ups a step
 import threading
 from contextlib import ExitStack
-from itertools import compress
-from typing import Any
+from typing import Any, ClassVar
 
 _SIGNALS = sorted(_signal.valid_signals())
 
@@ -14,6 +13,8 @@ class DeferredSignals:
 
     _is_holding = False
     """Whether the main thread is inside one of these."""
+    _seen: ClassVar[tuple[list[Any], dict[int, Any]]] = [], {}
+    """Every signal's handler at the last look, and those that are Python's, by signal."""
 
     def __enter__(self) -> None:
         self._handlers: dict[int, Any] = {}
@@ -22,9 +23,12 @@ class DeferredSignals:
             return
         self._caught: list[tuple[int, Any]] = []
         handlers = list(map(_signal.getsignal, _SIGNALS))
-        for index in compress(range(len(handlers)), map(callable, handlers)):
-            self._handlers[_SIGNALS[index]] = handlers[index]
-            _signal.signal(_SIGNALS[index], self._catch)
+        if handlers != DeferredSignals._seen[0]:
+            pairs = zip(_SIGNALS, handlers, strict=True)
+            DeferredSignals._seen = handlers, {n: x for n, x in pairs if callable(x)}
+        self._handlers = DeferredSignals._seen[1]
+        for number in self._handlers:
+            _signal.signal(number, self._catch)
         DeferredSignals._is_holding = bool(self._handlers)
 
     def _catch(self, number: int, frame: Any) -> None:

@@ -28,20 +28,21 @@ class Alarm:
 
     def restart(self) -> None:
         self._detector = BreakageDetector()
-        self._recent_losses: list[float] = []
+        self._recent_losses: deque[float] = deque(maxlen=CHECK_STEPS)
         self._steps = self._steps_when_fed = 0
         self.skipped: deque[int] = deque(maxlen=_MOST_SKIPS)
         """Steps that a GPU skipped. They have a row, and their loss is no sign of the weights."""
 
     def note(self, values: Values) -> None:
-        self._loss_name = self._loss_name or training_loss_name(list(values))
+        if self._loss_name is None:
+            self._loss_name = training_loss_name(list(values))
         if type(loss := values.get(self._loss_name or "")) is float:
             self._recent_losses.append(loss)
-            del self._recent_losses[:-CHECK_STEPS]
 
     def is_due(self, gradient_norm: float) -> bool:
         """Whether the steps so far should be fed in now. The norm is the latest, or NaN."""
-        losses, self._recent_losses = sorted(self._recent_losses), []
+        losses = sorted(self._recent_losses)
+        self._recent_losses.clear()
         self._steps += CHECK_STEPS
         loss_level, norm_level = self._detector.quiet_levels
         is_quiet = gradient_norm <= norm_level and (

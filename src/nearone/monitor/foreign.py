@@ -18,11 +18,12 @@ from nearone.engine.engine import Engine, only_creates_state
 from nearone.engine.groups import Group, GroupConfig, GroupTable
 from nearone.engine.parameters import parameters_of
 from nearone.engine.stages import Statistics, StepOptions, TracedStep
+from nearone.kernels import layout
 from nearone.kernels.program import RATE, Program
 from nearone.monitor.observer import StepObserver
 from nearone.rules import Buffer, Rule, State, Step, Update, xp
 from nearone.rules.xp import Array, Value
-from nearone.torch_internals import local, untraced, version
+from nearone.torch_internals import local, untraced
 
 _PREVIOUS = "previous"
 
@@ -69,6 +70,13 @@ def _configure(group: Group) -> GroupConfig:
     return GroupConfig(options, dict.fromkeys(options.scalars, 0.0) | {"lr": lr}, None)
 
 
+def _is_unchanged(gradient: Tensor | None, copy: Tensor) -> bool:
+    if gradient is None:
+        return False
+    now, before = (local(x).to_dense() for x in (gradient, copy))
+    return bool(torch.isclose(now, before, rtol=0, atol=0, equal_nan=True).all())
+
+
 class Follower:
     """It does not keep the optimizer alive: each hook is handed it."""
 
@@ -80,7 +88,8 @@ class Follower:
         self._is_stepping, self._parameter_count = False, 0
         self._alters_gradients: bool | None = None
         """Some optimizers overwrite or drop them in their step. None until that is known."""
-        self._gradients: list[tuple[Tensor, Tensor, int, Tensor]] = []
+        self._gradients: list[tuple[Tensor, Tensor]] = []
+        """Parameters with copies of their gradients from before the step."""
 
     def attach(self, optimizer: torch.optim.Optimizer, observer: StepObserver) -> ExitStack:
         """Returns what detaches it."""
@@ -109,7 +118,7 @@ class Follower:
             self._start_from_current_weights(groups)
         if self._alters_gradients is not False and not hasattr(optimizer, "found_inf"):
             gradients = ((p, p.grad) for group in groups for p in group["params"])
-            self._gradients = [(p, g, version(g), g.clone()) for p, g in gradients if g is not None]
+            self._gradients = [(p, g.clone()) for p, g in gradients if g is not None]
 
     def _start_from_current_weights(self, groups: list[Group]) -> None:
         """What our own engine does as it plans, but before the weights move."""
@@ -124,7 +133,8 @@ class Follower:
                     parameter
                 ):
                     self._observer.buffers(info)
-                    self._state[parameter] = {_PREVIOUS: parameter.detach().clone()}
+                    previous = layout.staggered_zeros_like(parameter.detach(), parameter.dtype, 3)
+                    self._state[parameter] = {_PREVIOUS: previous.copy_(parameter.detach())}
             self.engine.plan = None
 
     @untraced
@@ -137,10 +147,10 @@ class Follower:
         if local(getattr(optimizer, "found_inf", 0)):
             self._observer.skipped_by_scaler()
             return
-        altered = [
-            (p, p.grad, copy) for p, g, was, copy in saved if p.grad is not g or version(g) != was
-        ]
-        self._alters_gradients = self._alters_gradients or bool(altered)
+        if self._alters_gradients is None:
+            pairs = ((parameter.grad, copy) for parameter, copy in saved)
+            self._alters_gradients = not all(_is_unchanged(*pair) for pair in pairs)
+        altered = [(p, p.grad, copy) for p, copy in saved] if self._alters_gradients else []
         for parameter, _now, copy in altered:
             parameter.grad = copy
         try:

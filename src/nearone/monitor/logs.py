@@ -7,8 +7,9 @@ taken.
 """
 
 import weakref
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import Tensor
 
@@ -30,7 +31,8 @@ class Logs:
     def __init__(self) -> None:
         self.parameter: Tensor | None = None
         """One that is being trained. Its gradient stands for all of them."""
-        self._waiting: deque[tuple[int, Values]] = deque()
+        self._waiting: defaultdict[str, list[Any]] = defaultdict(list)
+        """For each name, steps and values in turn."""
         self._undecided: list[tuple[Callable[[], Tensor | None], Values]] = []
         """Values logged while a gradient waited. They are the next step's if that takes it."""
         self._early: dict[str, float] = {}
@@ -53,13 +55,11 @@ class Logs:
         self._taken = _mark(self.parameter)
 
     def stepped(self, step: int) -> None:
-        gradient = None if self.parameter is None else self.parameter.grad
         own: list[Values] = []
-        if self._undecided:
-            own = [
-                values for waiting, values in self._undecided if waiting() is gradient is not None
-            ]
-            self._undecided = [x for x in self._undecided if not (x[0]() is gradient is not None)]
+        if self._undecided and self.parameter is not None:
+            taken = self.parameter.grad
+            own = [values for waiting, values in self._undecided if waiting() is taken is not None]
+            self._undecided = [x for x in self._undecided if not (x[0]() is taken is not None)]
             self.settle()
         self._start_row(step)
         for values in own:
@@ -79,28 +79,29 @@ class Logs:
     def add(self, values: Values) -> None:
         now = autograd_node_count()
         since_step, row = now - self._nodes_at_step, self._row
-        gradient = self._waiting_gradient(has_run_forward=since_step > 0)
-        if since_step > 0 and row is None and gradient is None:
-            self._early = dict.fromkeys(values, min(since_step / 2, _FORWARD_PASS)) | self._early
-        if early := [k for k in self._early.keys() & values.keys() if since_step > self._early[k]]:
-            self._waiting.append((self._step + 1, {name: values.pop(name) for name in early}))
+        gradient = self._waiting_gradient(since_step > 0)
+        if since_step > 0:
+            if row is None and gradient is None:
+                least = min(since_step / 2, _FORWARD_PASS)
+                self._early = dict.fromkeys(values, least) | self._early
+            for name in self._early.keys() & values.keys():
+                if since_step > self._early[name]:
+                    self._waiting[name] += self._step + 1, values.pop(name)
         if gradient is not None:
             self._undecided.append((weakref.ref(gradient), values))
-        elif row is None:
-            self._waiting.append((self._step, {} if self._was_skipped else values))
-        else:
-            # After a skipped step or another forward pass, the new loss is another batch's.
-            keeps = (k for k in row.keys() & values.keys() if self._was_skipped or row[k] != now)
-            for name in keeps:
-                del values[name]
+            return
+        # After a skipped step or another forward pass, the new loss is another batch's.
+        if row:
+            is_kept = {name: self._was_skipped or at != now for name, at in row.items()}
+            values = {name: x for name, x in values.items() if not is_kept.get(name)}
+        if row is not None or not self._was_skipped:
             self._put(values, now)
 
     def has_waiting_gradient(self) -> bool:
         """Whether there is a gradient that no step has taken."""
-        has_run_forward = autograd_node_count() > self._nodes_at_step
-        return self._waiting_gradient(has_run_forward=has_run_forward) is not None
+        return self._waiting_gradient(autograd_node_count() > self._nodes_at_step) is not None
 
-    def _waiting_gradient(self, *, has_run_forward: bool) -> Tensor | None:
+    def _waiting_gradient(self, has_run_forward: bool) -> Tensor | None:
         gradient = None if self.parameter is None else self.parameter.grad
         if gradient is None or self._taken is None or self._taken[0]() is not gradient:
             return gradient
@@ -108,17 +109,13 @@ class Logs:
         return gradient if has_run_forward and version(gradient) != self._taken[1] else None
 
     def _put(self, values: Values, nodes: int) -> None:
-        if self._row is not None:
-            self._row.update(dict.fromkeys(values, nodes))
-        self._waiting.append((self._step, values))
+        for name, value in values.items():
+            self._waiting[name] += self._step, value
+            if self._row is not None:
+                self._row[name] = nodes
 
     def drain(self) -> Iterator[tuple[str, list[int], list[float]]]:
         """Each name that is waiting, with its steps and values."""
-        steps, numbers = defaultdict(list), defaultdict(list)
-        while self._waiting:
-            step, values = self._waiting.popleft()
-            for name, value in values.items():
-                steps[name].append(step)
-                numbers[name].append(value)
-        for name in steps:
-            yield name, steps[name], fetched(numbers[name])
+        waiting, self._waiting = self._waiting, defaultdict(list)
+        for name, entries in waiting.items():
+            yield name, entries[::2], fetched(entries[1::2])

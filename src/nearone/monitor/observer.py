@@ -126,13 +126,14 @@ class StepObserver:
 
     def _copied(self, results: Results) -> Results:
         copies = []
-        for positions, rows in results:
+        for own, rows in results:
+            positions = self._places[own] if self._engine.zero_finder.zero else own
             if isinstance(rows, np.ndarray):
-                copies.append((self._places[positions], rows.copy()))
+                copies.append((positions, rows.copy()))
             elif is_capturing(rows):
                 raise RuntimeError("A monitor cannot see a CUDA graph's replays. Close it first.")
             else:
-                copies.append((self._places[positions], rows.clone()))
+                copies.append((positions, rows.clone()))
                 self._uses_gpu = True
         return copies
 
@@ -140,7 +141,7 @@ class StepObserver:
         """The gradient's, or NaN if that would take a wait or a collective."""
         if self._uses_gpu or self._buffers.sharding:
             return math.nan
-        squares = (rows[:, _GRADIENT_SQUARE].sum() for _, rows in results)
+        squares = (np.add.reduce(rows[:, _GRADIENT_SQUARE]) for _, rows in results)
         return math.sqrt(sum(squares)) if unclipped is None else float(unclipped)
 
     def _follow_whole_run(self, step: int) -> None:
@@ -178,7 +179,8 @@ class StepObserver:
         if self.recorder.is_live and not self.recorder.writer and self.queue.step_count:
             with self.exclusive():  # between a checkpoint and the next step
                 self._open_record()
-        self._uses_gpu = self._uses_gpu or any(map(torch.is_tensor, values.values()))
+        for value in values.values():
+            self._uses_gpu |= type(value) is not float
         self.queue.alarm.note(values)
         self.queue.logs.add(values)
 

@@ -118,8 +118,8 @@ def _whole_run(
         "w": w,
         "falls": buffers["falls"] + fall,
         "fall_moment": buffers["fall_moment"] + moment,
-        "lowest": xp.minimum(xp.minimum(before, after), buffers["lowest"]),
-        "highest": xp.maximum(xp.maximum(before, after), buffers["highest"]),
+        "lowest": _lower(buffers["lowest"], _lower(before, after)),
+        "highest": _higher(buffers["highest"], _higher(before, after)),
     }
     y_after = after - buffers["anchor"]
     terms = {
@@ -131,3 +131,12 @@ def _whole_run(
         "max_h": h,
     }
     return stores, terms
+
+
+# One instruction each, as they pass on only a NaN in `new`. A weight that is NaN stays so.
+def _lower(old: Array, new: Array) -> Array:
+    return xp.where(old < new, old, new)
+
+
+def _higher(old: Array, new: Array) -> Array:
+    return xp.where(old > new, old, new)

@@ -22,15 +22,19 @@ _KNOWN_TO_ANY = MAX._replace(numpy=np.fmax)
 def as_array(steps: Sequence[Results], idle_row: Sequence[float], tensor_count: int) -> Floats:
     """Indexed by column, step and position. Rows on a GPU are fetched in one transfer."""
     array = np.empty((len(steps), tensor_count, len(idle_row)))
-    on_gpus = []
-    for step, results in enumerate(steps):
-        if sum(len(positions) for positions, _ in results) < tensor_count:
-            array[step] = idle_row
-        for positions, rows in results:
+    on_gpus, first = [], 0
+    # Under one plan each step has the same batches, and those steps are copied together.
+    for _, same in groupby(steps, lambda results: [id(batch[0]) for batch in results]):
+        run = list(same)
+        last = first + len(run)
+        if sum(len(positions) for positions, _ in run[0]) < tensor_count:
+            array[first:last] = idle_row
+        for batch, (positions, rows) in enumerate(run[0]):
             if isinstance(rows, torch.Tensor):
-                on_gpus.append((step, positions, rows))
+                on_gpus += [(first + i, *results[batch]) for i, results in enumerate(run)]
             else:
-                array[step, positions] = rows
+                array[first:last, positions] = [results[batch][1] for results in run]
+        first = last
     if on_gpus:
         device = on_gpus[0][2].device
         fetched = torch.cat([rows.to(device) for *_, rows in on_gpus]).cpu().numpy()
