@@ -1,4 +1,4 @@
-"""AdamW on a CUDA card, against torch's fused step and the card's copy bandwidth."""
+"""AdamW on a CUDA GPU, against torch's fused step and the GPU's copy bandwidth."""
 
 import torch
 
@@ -12,7 +12,7 @@ COPY_BYTES, CALLS = 8, 20
 
 
 def finished(call):
-    """The card works behind the host, so a timing is of several calls and a wait."""
+    """The GPU works behind the host, so a timing is of several calls and a wait."""
 
     def run():
         for _ in range(CALLS):
@@ -47,7 +47,7 @@ def measure(name, shapes):
 
 def main():
     if not torch.cuda.is_available():
-        raise SystemExit("This benchmark needs a CUDA card, and a build of torch that sees it.")
+        raise SystemExit("This benchmark needs a CUDA GPU, and a build of torch that sees it.")
     rows = {name: measure(name, shapes) for name, shapes in SETS.items()}
     table(f"{torch.cuda.get_device_name()}: torch's time over ours", rows.values())
     target("worst many-tensor set", min(rows[name]["fused"] for name in MANY_TENSORS), at_least=2)
