@@ -24,6 +24,11 @@ def drop_in(request):
     return request.param
 
 
+@pytest.fixture(params=[v for v in VARIANTS if v.has_moments], ids=lambda variant: variant.name)
+def packable(request):
+    return request.param
+
+
 @pytest.fixture(params=["fused", "eager", "triton"])
 def backend(request, monkeypatch):
     """The last is the GPU back end, run on CPU tensors by Triton's interpreter."""
@@ -77,7 +82,7 @@ def pytest_collection_modifyitems(config, items):
 
     def is_kept(item):
         case = getattr(getattr(item, "callspec", None), "params", {})
-        variant = case.get("variant") or case.get("drop_in")
+        variant = case.get("variant") or case.get("drop_in") or case.get("packable")
         if case.get("backend") != "triton" or not variant or variant.name == "adamw":
             return True
         return config.getoption("--interpret-all") or item.get_closest_marker("core")

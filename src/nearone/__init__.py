@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from nearone.optim.relatives import GenericAdam as GenericAdam
     from nearone.optim.relatives import Padam as Padam
     from nearone.optim.relatives import Yogi as Yogi
+    from nearone.optim.schedule_free import ScheduleFreeAdamW as ScheduleFreeAdamW
     from nearone.tuning.batch_size.critical import critical_batch_size as critical_batch_size
     from nearone.tuning.noise import gradient_noise as gradient_noise
     from nearone.tuning.rate import advise as advise
@@ -34,6 +35,7 @@ _HOMES = {
     **dict.fromkeys(["Adamax", "NAdam", "RAdam"], "optim.adam_variants"),
     **dict.fromkeys(["SGD", "Adagrad", "RMSprop"], "optim.classic"),
     **dict.fromkeys(["AdaBelief", "AdaFom", "GenericAdam", "Padam", "Yogi"], "optim.relatives"),
+    "ScheduleFreeAdamW": "optim.schedule_free",
     "Bound": "monitor.bounds.assessment",
     "Monitor": "monitor.monitor",
     "Workload": "workloads",

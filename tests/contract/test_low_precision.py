@@ -9,7 +9,9 @@ HALVES = [torch.bfloat16, torch.float16]
 
 
 def vectors(optimizer):
-    return [value for state in optimizer.state.values() for value in state.values() if value.dim()]
+    """The state's, less its copies of the weights, whose dtypes have tests of their own."""
+    entries = (entry for state in optimizer.state.values() for entry in state.items())
+    return [value for key, value in entries if value.dim() and key not in ("ema", "z")]
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ FEATURES = [
     case(dtype="bfloat16", max_grad_norm=1.0),
     case(dtype="float16", level="basic"),
     case(level="full", state_dtype="bfloat16"),
+    case(dtype="bfloat16", state_dtype="packed", ema_decay=0.999),
     case("theorem-3.6", "float64", "full"),
 ]
 CASES = [(sm, feature) for sm in (80, 90) for feature in FEATURES]

@@ -27,6 +27,32 @@ class Loop(torch.optim.Optimizer):
                 theta -= alpha * self.rule(g, state, t, **group)
 
 
+class ScheduleFree(torch.optim.Optimizer):
+    """The paper's three sequences. Only z is kept, so that others may move the weights y."""
+
+    def __init__(self, params, **defaults):
+        super().__init__(params, {"betas": (0.9, 0.999), "weight_decay": 0, **defaults})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            beta1, beta2 = group["betas"]
+            params = [p for p in group["params"] if p.grad is not None]
+            for p in params:  # all first, as the authors' code does
+                self.state[p].setdefault("z", real(p).clone())
+            for p in params:
+                y, g, state = real(p), real(p.grad.resolve_conj()), self.state[p]
+                t = state["t"] = state.get("t", 0) + 1
+                alpha = group["lr"] * min(1, t / group["warmup_steps"])
+                state.setdefault("rates", [0]).append(max(alpha, state["rates"][-1]))
+                c = state["rates"][-1] ** 2 / (sum(rate**2 for rate in state["rates"]) or 1)
+                v = state["v"] = beta2 * state.get("v", 0) + (1 - beta2) * g * g
+                direction = g / ((v / (1 - beta2**t)).sqrt() + 1e-8) + group["weight_decay"] * y
+                x = (y - (1 - beta1) * state["z"]) / beta1
+                z = state["z"] = state["z"] - alpha * direction
+                y.copy_((1 - beta1) * z + beta1 * ((1 - c) * x + c * z))
+
+
 def real(x):
     return torch.view_as_real(x) if x.is_complex() else x
 

@@ -38,7 +38,8 @@ class Trajectory:
         if limit := group.get("max_grad_norm"):
             norm = flat(q.grad for q in parameters_of(self.optimizer) if q.grad is not None).norm()
             g = g * min(1, limit / (norm + 1e-6))
-        return g if group.get("decoupled_weight_decay") else g + group["weight_decay"] * widened(p)
+        is_decoupled = group.get("decoupled_weight_decay") or "train_mode" in group
+        return g if is_decoupled else g + group["weight_decay"] * widened(p)
 
     def _m_of(self, group, p, g):
         state = self.optimizer.state.get(p, {})

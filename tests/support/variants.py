@@ -21,6 +21,11 @@ class Variant:
     def has_twin(self):
         return self.loop is None
 
+    @property
+    def has_moments(self):
+        lack = nearone.SGD, nearone.RMSprop, nearone.Adagrad, nearone.ScheduleFreeAdamW
+        return self.cls not in lack
+
     def build(self, params, **changes):
         return self.cls(params, **{"lr": 0.01, **self.settings, **changes})
 
@@ -28,6 +33,8 @@ class Variant:
         settings = {"lr": 0.01, **self.settings, **changes}
         if self.has_twin:
             return getattr(torch.optim, self.cls.__name__)(params, **{"foreach": False, **settings})
+        if isinstance(self.loop, type):
+            return self.loop(params, **settings)
         if self.cls is nearone.AdamW:
             settings = {"weight_decay": 0.01, "decoupled_weight_decay": True, **settings}
         if "betas" in self.build([torch.zeros(1)]).defaults:
@@ -71,4 +78,12 @@ VARIANTS = [
     Variant("padam", nearone.Padam, {"lr_power": 0.1}, loops.padam),
     Variant("adafom", nearone.AdaFom, {"lr_power": 0.5}, loops.adafom),
     Variant("generic", nearone.GenericAdam, {"theta": 0.5, "r": 0.8, "s": 0.3}, loops.generic_adam),
+    Variant("adamw-ema", nearone.AdamW, {"ema_decay": 0.9}, loops.algorithm_1),
+    Variant(
+        "schedule-free",
+        nearone.ScheduleFreeAdamW,
+        {"warmup_steps": 3, "weight_decay": 0.1},
+        loops.ScheduleFree,
+        outside_bounds=True,
+    ),
 ]

@@ -12,6 +12,7 @@ from nearone.rules.xp import Array, Value
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
 _SIGN_BIT = -(2**31)
 _FLOAT32_WHOLE_NUMBERS = 2.0**24
+_GOLDEN_FRACTION = 0x61C88647  # 2^32 / φ²
 _SMALLEST_NORMAL_FLOAT16 = 2.0**-14
 
 
@@ -28,10 +29,36 @@ def noise(t: Array, stream: int) -> Array:
     This is multiply-add hashing with a new pair of constants for each step, tensor and stream.
     The pair does not depend on the element, so an element costs one multiplication.
     """
-    count = xp.integer(t - xp.floor(t / _FLOAT32_WHOLE_NUMBERS) * _FLOAT32_WHOLE_NUMBERS)
-    offset = _scramble(_scramble(Value("position", "int") * 16 + (stream + 1)) + count)
-    factor = _scramble(offset ^ 0x5BD1E995)
+    offset = _scramble(_seed(stream) + _count(t))
+    return _by_element(_scramble(offset ^ 0x5BD1E995), offset)
+
+
+def even_noise(t: Array, stream: int) -> Array:
+    """As `noise`, but an element's values cover their range evenly over time.
+
+    A number that drifts by a small part of its spacing each step then moves at regular intervals.
+    With independent noise it would move at random ones, and stray further the longer it drifted.
+    Steps of the golden ratio are also even over every n-th step, so periodic data meets no bias.
+    """
+    offset = _scramble(_seed(stream))
+    return _by_element(_scramble(offset ^ 0x5BD1E995), offset + _count(t) * _GOLDEN_FRACTION)
+
+
+def _seed(stream: int) -> Array:
+    return _scramble(Value("position", "int") * 16 + (stream + 1))
+
+
+def _count(t: Array) -> Array:
+    return xp.integer(t - xp.floor(t / _FLOAT32_WHOLE_NUMBERS) * _FLOAT32_WHOLE_NUMBERS)
+
+
+def _by_element(factor: Array, offset: Array) -> Array:
     return Value("element", "int") * xp.broadcast(factor) + xp.broadcast(offset)
+
+
+def dither(noise: Array, bits: int) -> Array:
+    """What to add to a float32's bits before dropping this many of them."""
+    return (noise >> (32 - bits)) & (2**bits - 1)
 
 
 def round_stochastically(x: Array, dtype: torch.dtype, noise: Array) -> Array:
@@ -40,10 +67,9 @@ def round_stochastically(x: Array, dtype: torch.dtype, noise: Array) -> Array:
     The dither can carry a NaN's payload into its sign bit, and leave a zero.
     """
     dropped = _DROPPED_BITS[dtype]
-    dither = (noise >> (32 - dropped)) & (2**dropped - 1)
 
     def truncated(value: Array) -> Array:
-        return xp.from_bits((xp.to_bits(value) + dither) & -(2**dropped))
+        return xp.from_bits((xp.to_bits(value) + dither(noise, dropped)) & -(2**dropped))
 
     if dtype == torch.bfloat16:
         rounded = truncated(x)

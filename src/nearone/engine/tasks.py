@@ -9,10 +9,10 @@ from torch import Tensor
 from nearone.engine.observer import Observer
 from nearone.engine.parameters import ParameterInfo
 from nearone.engine.stages import StepOptions
-from nearone.engine.state import State, complete_state
+from nearone.engine.state import State, complete_state, options_for
 from nearone.kernels import layout
 from nearone.kernels.gpu import batch as gpu
-from nearone.kernels.program import KERNEL_DTYPES, Program
+from nearone.kernels.program import VECTOR_DTYPES, Program
 from nearone.torch_internals import local
 
 BackEnd = Literal["cpu", "gpu", "torch"]
@@ -49,7 +49,7 @@ def make_task(
     kernels: Collection[str],
 ) -> NewTask:
     """It completes the parameter's `state`. `kernels` has the compiled back ends that work."""
-    weights = local(info.parameter)
+    weights, options = local(info.parameter), options_for(info.parameter, options)
     back_end: BackEnd = "cpu" if weights.is_cpu and "cpu" in kernels else "torch"
     if "gpu" in kernels and gpu.is_triton_device(weights.device):
         back_end = "gpu" if layout.geometry(weights).is_dense else "torch"
@@ -75,6 +75,6 @@ def make_task(
 def kernel_takes(vectors: Sequence[Tensor]) -> bool:
     shape = vectors[0].shape
     return all(
-        layout.is_plain(x) and x.shape == shape and x.dtype.to_real() in KERNEL_DTYPES
+        layout.is_plain(x) and x.shape == shape and x.dtype.to_real() in VECTOR_DTYPES
         for x in vectors
     )

@@ -19,6 +19,8 @@ Ints = NDArray[np.int64]
 _Emitted = TypeVar("_Emitted")
 
 KERNEL_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+VECTOR_DTYPES = (*KERNEL_DTYPES, torch.int16)
+"""Of the state too. A vector of integers is read as 32 bits, and its low 16 are stored."""
 GRADIENT_SCALE, RATE = 0, 1
 """A group's scalars begin with the factor by which clipping scales the gradient, and the rate."""
 

@@ -48,9 +48,12 @@ class Adam(Optimizer, torch.optim.Adam):
         bias_correction: "power" is as above. "product" puts the product of the betas used so far
             in place of β^(k+1), which stays right when they change. "none" with `amsgrad=True` is
             the AMSGrad of Reddi et al.
-        state_dtype: the dtype of m and v. `torch.bfloat16` halves their memory and traffic.
+        state_dtype: the dtype of m and v. `torch.bfloat16` halves their memory and traffic,
+            and "packed" keeps the two in 2 bytes together. See `unpacked_state_dict`.
         max_grad_norm: clip the norm of the gradient over all groups, as `clip_grad_norm_` does,
             but inside the step and leaving `.grad` alone. See `grad_norm`.
+        ema_decay: keep a moving average of the weights with this decay. See `averaged`.
+        ema_power: γ, for such an average whose decay at the step t is (1 - 1/t)^(γ+1).
     """
 
     def __init__(

@@ -1,6 +1,7 @@
 """Drop-ins for torch's NAdam, RAdam and Adamax.
 
-Each also takes `lr_power`, `state_dtype` and `max_grad_norm`, as `Adam` describes them.
+Each also takes `lr_power`, `state_dtype`, `max_grad_norm`, `ema_decay` and `ema_power`, as `Adam`
+describes them.
 """
 
 from typing import Unpack

@@ -1,8 +1,9 @@
-"""What all of the optimizers share: checked groups, the step and checkpoints."""
+"""What all of the optimizers share: checked groups, the step, the average and checkpoints."""
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any, ClassVar, ParamSpec, TypeVar, overload
 
@@ -12,8 +13,10 @@ from torch.optim.optimizer import ParamsT
 
 from nearone.engine.engine import Engine
 from nearone.engine.groups import Group, GroupConfig, common_max_grad_norm
-from nearone.engine.stages import Decay, StepOptions
-from nearone.optim import checkpoints, checks, hazards
+from nearone.engine.signals import DeferredSignals
+from nearone.engine.stages import AVERAGE, Average, Decay, StepOptions
+from nearone.engine.state import buffer_dtype
+from nearone.optim import averages, checkpoints, checks, hazards
 from nearone.optim.keywords import KEYWORD_DEFAULTS, Keywords, spell_out_keywords
 from nearone.rules import Rule
 from nearone.torch_internals import is_profiling, needs_step_wrapper, untraced, without_dynamo
@@ -31,6 +34,8 @@ class Optimizer(torch.optim.Optimizer):
     keywords: ClassVar[frozenset[str]] = frozenset(Keywords.__annotations__)
     """Those of nearone's keywords that it takes."""
     _takes_sparse: ClassVar[bool] = False
+    _is_averaged = False
+    """Whether it is inside `averaged()`."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -64,14 +69,19 @@ class Optimizer(torch.optim.Optimizer):
                 raise ValueError(f"{type(self).__name__} has no use for {name}; remove it.")
         rule, eps = self._rule(values), values.get("eps", 1.0)
         decay: Decay = "decoupled" if values.get("decoupled_weight_decay") else "coupled"
+        decays = checks.in_use(values.get("weight_decay")) and not rule.applies_decay
+        state_dtype, packed = checks.storage(values, rule)
+        average = _average_of(values)
         options = StepOptions(
             rule,
-            decay=decay if checks.in_use(values.get("weight_decay")) else "none",
+            decay=decay if decays else "none",
             maximize=bool(values.get("maximize")),
             clips=values["max_grad_norm"] is not None,
             has_tiny_eps=isinstance(eps, Tensor) or eps < rule.tiny_eps,
-            stores_step=rule.stores_step or checks.in_use(values["lr_power"]),
-            state_dtype=values["state_dtype"],
+            stores_step=rule.stores_step or checks.in_use(values["lr_power"]) or average != "none",
+            state_dtype=state_dtype,
+            packed=packed,
+            average=average,
             differentiable=bool(values.get("differentiable")),
             capturable=bool(values.get("capturable") or values.get("fused")),
         )
@@ -127,6 +137,7 @@ class Optimizer(torch.optim.Optimizer):
         """Take one step. A closure is called first, with gradients on, and its result returned."""
         loss = None
         if closure is not None:
+            self._check_can_step()
             with torch.enable_grad():
                 loss = closure()
         self._step()
@@ -134,7 +145,72 @@ class Optimizer(torch.optim.Optimizer):
 
     @untraced  # already one fused kernel, and its addresses cannot be traced
     def _step(self) -> None:
-        self.engine.step(self.param_groups, self.state, self._configure)
+        with self.engine.lock:
+            self._check_can_step()
+            self.engine.step(self.param_groups, self.state, self._configure)
+
+    def _check_can_step(self) -> None:
+        if self._is_averaged:
+            self._refuse_inside_averaged("step()")
+
+    def _refuse_inside_averaged(self, what: str) -> None:
+        if self._is_averaged:
+            raise RuntimeError(
+                f"{what} cannot run inside `with optimizer.averaged()`, where the parameters hold "
+                "the average. Move it out of that block."
+            )
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """The parameters hold the averaged weights inside the block, and their own again after it.
+
+        Buffers, such as batch norm's, are not averaged. The optimizer can neither step nor be
+        saved inside the block.
+        """
+        undo = ExitStack()
+        try:
+            with self.engine.lock, DeferredSignals():
+                if not self._is_averaged:
+                    self._is_averaged = True
+                    undo.callback(setattr, self, "_is_averaged", False)
+                    self._swap_in_average(undo)
+            yield
+        finally:
+            with self.engine.lock, DeferredSignals():
+                undo.close()
+
+    def keep_average(self) -> None:
+        """Put the averaged weights into the parameters for good, as at the end of training."""
+        with self.engine.lock, DeferredSignals():
+            self._refuse_inside_averaged("keep_average()")
+            self._copy_in_average()
+
+    def _swap_in_average(self, undo: ExitStack) -> None:
+        for parameter, average in self._emas().items():
+            averages.swap_in(average, parameter, undo)
+
+    def _copy_in_average(self) -> None:
+        for parameter, average in self._emas().items():
+            parameter.detach().copy_(average)
+
+    def _keeps_ema(self) -> bool:
+        return any(_average_of(group) != "none" for group in self.param_groups)
+
+    def _emas(self) -> dict[Tensor, Tensor]:
+        """By parameter. One that has not been stepped has none, and is its own average."""
+        if not self._keeps_ema():
+            raise RuntimeError(
+                f"This {type(self).__name__} keeps no average of the weights. Build it with "
+                "ema_decay=0.999, say, or with ema_power=7."
+            )
+        found = {}
+        for group in self.param_groups:
+            options = self._configure(group).options
+            for parameter in group["params"] if options.average != "none" else ():
+                if AVERAGE in (state := self.state.get(parameter, {})):
+                    dtype = buffer_dtype(parameter, options, AVERAGE)
+                    found[parameter] = state[AVERAGE] = state[AVERAGE].to(parameter.device, dtype)
+        return found
 
     @staticmethod
     def profile_hook_step(func: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -146,6 +222,10 @@ class Optimizer(torch.optim.Optimizer):
             return (hooked if needs_step_wrapper(args[0]) else func)(*args, **kwargs)
 
         return step
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._refuse_inside_averaged("Copying the optimizer")
+        return _Torch.__getstate__(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         defaults = dict(state.get("defaults") or self.defaults)
@@ -161,10 +241,17 @@ class Optimizer(torch.optim.Optimizer):
         """As in torch. Its groups hold only plain data, and its step counts are on the CPU."""
         hook = self.register_state_dict_post_hook
         with self.engine.lock, hook(lambda _, saved: checkpoints.portable(saved), prepend=True):
+            self._refuse_inside_averaged("state_dict()")
             checkpoint: dict[str, Any] = without_dynamo(_Torch.state_dict)(self)
             if self.engine.observer:
                 self.engine.observer.optimizer_saved()
         return checkpoint
+
+    def unpacked_state_dict(self) -> dict[str, Any]:
+        """`state_dict()` with packed moments as float32 tensors, which torch's twin can load."""
+        with self.engine.lock:
+            options = [self._configure(group).options for group in self.param_groups]
+            return checkpoints.unpacked(self.state_dict(), options)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a checkpoint of this optimizer or of its twin in torch, or raise and change nothing.
@@ -196,4 +283,11 @@ class Optimizer(torch.optim.Optimizer):
             self.register_load_state_dict_pre_hook(take_state),
             self.register_load_state_dict_post_hook(install_state, prepend=True),
         ):
+            self._refuse_inside_averaged("load_state_dict()")
             without_dynamo(_Torch.load_state_dict)(self, state_dict)
+
+
+def _average_of(group: Group) -> Average:
+    if group.get("ema_decay") is not None:
+        return "ema_decay"
+    return "none" if group.get("ema_power") is None else "ema_power"

@@ -3,16 +3,27 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from nearone.engine import packing
 from nearone.engine.groups import Group
 from nearone.engine.parameters import ParameterInfo, parameters_of
 from nearone.engine.stages import StepOptions
-from nearone.engine.state import State, as_counter, buffer_dtype, check_state, copy_like
+from nearone.engine.state import (
+    State,
+    as_counter,
+    buffer_dtype,
+    check_state,
+    convert_moments,
+    copy_like,
+    options_for,
+)
+from nearone.optim.checks import PACKED
 
 
 def plain_data(value: Any) -> Any:
@@ -72,7 +83,10 @@ def check_form(checkpoint: object) -> None:
 def merged_groups(
     live: Sequence[Group], saved: Sequence[Group], settings: Collection[str]
 ) -> list[Group]:
-    """The saved groups, with the live values of the `settings` that they lack."""
+    """The saved groups, with the live values of the `settings` that they lack.
+
+    A packed group stays packed, as the saved form may not fit in memory.
+    """
     mine, its = ([len(group["params"]) for group in groups] for groups in (live, saved))
     if mine != its:
         raise ValueError(
@@ -80,7 +94,9 @@ def merged_groups(
             f"have {mine}. Build it with the groups that it was saved with."
         )
     return [
-        {name: value for name, value in group.items() if name in settings} | saved_group
+        {name: value for name, value in group.items() if name in settings}
+        | saved_group
+        | ({"state_dtype": PACKED} if group.get("state_dtype") == PACKED else {})
         for group, saved_group in zip(live, saved, strict=True)
     ]
 
@@ -107,6 +123,20 @@ def restored_state(
     return restored
 
 
+def unpacked(checkpoint: dict[str, Any], options: Sequence[StepOptions]) -> dict[str, Any]:
+    """With float32 moments in place of packed ones, under torch's names."""
+    state, groups = dict(checkpoint["state"]), list(map(dict, checkpoint["param_groups"]))
+    for group, own in zip(groups, options, strict=True):
+        if group.get("state_dtype") == PACKED:
+            del group["state_dtype"]
+        plain = replace(own, packed=None, state_dtype=torch.float32)
+        for key in group["params"]:
+            if (words := state.get(key, {}).get(packing.WORDS)) is not None:
+                state[key] = dict(state[key])
+                convert_moments(state[key], words, plain)
+    return {**checkpoint, "state": state, "param_groups": groups}
+
+
 def _restored(
     saved: Mapping[str, Any], live: Mapping[str, Any], info: ParameterInfo, options: StepOptions
 ) -> State:
@@ -114,18 +144,23 @@ def _restored(
     parameter = info.parameter
     check_state(saved, parameter, options, info.name)
     state = {key: value for key, value in saved.items() if value is not None}
+    options = options_for(parameter, options)
     for key, value in state.items():
-        if key in options.counters:
+        if key in options.counters or key == packing.UNIT:
             state[key] = counter = as_counter(value, "cpu").clone()
             if not 0 <= counter.item() < math.inf:
                 raise ValueError(
                     f"The checkpoint's {key!r} of {info.name} is {counter.item()}, which no run "
                     "can reach. It is damaged; use another."
                 )
-        elif value is live.get(key) or not isinstance(value, Tensor):
+    convert_moments(state, parameter, options)
+    for key, value in state.items():
+        if value is not saved.get(key):
+            continue  # it has just been made
+        if value is live.get(key) or not isinstance(value, Tensor):
             continue  # torch.distributed.checkpoint loads into the live tensors
-        elif key in options.buffers:
-            state[key] = copy_like(parameter, value, buffer_dtype(parameter, options))
+        if key in options.buffers:
+            state[key] = copy_like(parameter, value, buffer_dtype(parameter, options, key))
         else:
             state[key] = value.to(parameter.device, copy=True)
     return state

@@ -7,6 +7,7 @@ from typing import Any, get_args
 import torch
 
 from nearone.optim.keywords import KEYWORD_DEFAULTS
+from nearone.rules import Moments, Rule
 from nearone.rules.adam import Correction
 
 _Range = tuple[str, Callable[[float], bool]]
@@ -20,7 +21,8 @@ _RANGES: Mapping[str, _Range] = {
         ["momentum_decay", "lr_power", "initial_accumulator_value", "r", "s"], _NOT_NEGATIVE
     ),
     **dict.fromkeys(["beta1_power", "beta2_power"], _POSITIVE),
-    **dict.fromkeys(["betas[0]", "betas[1]", "beta1"], _BETA),
+    **dict.fromkeys(["betas[0]", "betas[1]", "beta1", "ema_decay"], _BETA),
+    **dict.fromkeys(["ema_power", "warmup_steps", "weight_lr_power"], _NOT_NEGATIVE),
     "alpha": ("from 0 to 1", lambda x: 0 <= x <= 1),
     "theta": ("above 0 and at most 1", lambda x: 0 < x <= 1),
     "partial": ("above 0 and at most 0.5", lambda x: 0 < x <= 0.5),
@@ -29,6 +31,7 @@ _RANGES: Mapping[str, _Range] = {
 }
 SCHEDULED = ("lr", "weight_decay", "momentum")
 """A schedule can take these below 0, and torch steps on. Only a constructor refuses that."""
+PACKED = "packed"
 _STATE_DTYPES = ("bfloat16", "float32", "float64")
 
 
@@ -56,11 +59,11 @@ def number(name: str, value: Any, *, differentiable: bool = False, initial: bool
 def dtype_name(state_dtype: torch.dtype | str) -> str:
     """The groups keep a dtype by name, as plain data."""
     name = str(state_dtype).removeprefix("torch.")
-    if name not in _STATE_DTYPES:
+    if name not in (*_STATE_DTYPES, PACKED):
         why = ", in which squared gradients underflow" if name == "float16" else ""
         raise ValueError(
-            f"state_dtype must be None or one of torch.{', torch.'.join(_STATE_DTYPES)}, "
-            f"got {name}{why}."
+            f"state_dtype must be None, {PACKED!r} or one of "
+            f"torch.{', torch.'.join(_STATE_DTYPES)}, got {name}{why}."
         )
     return name
 
@@ -93,8 +96,29 @@ def checked(
             f"got {values['bias_correction']!r}."
         )
     if values["state_dtype"] is not None:
-        values["state_dtype"] = getattr(torch, dtype_name(values["state_dtype"]))
+        values["state_dtype"] = dtype_name(values["state_dtype"])
+    if values["ema_decay"] is not None and values["ema_power"] is not None:
+        raise ValueError(
+            "ema_decay and ema_power are two ways to set the decay of one average; choose one."
+        )
     return values
+
+
+def storage(values: Mapping[str, Any], rule: Rule) -> tuple[torch.dtype | None, Moments | None]:
+    """The dtype of the rule's buffers, and those of them that are packed instead."""
+    name = values["state_dtype"]
+    if name != PACKED:
+        return name and getattr(torch, name), None
+    if rule.moments() is None:
+        raise ValueError(
+            f"state_dtype={PACKED!r} stores Adam's two moments together, and this optimizer does "
+            "not have both. Use state_dtype=torch.bfloat16, which takes 2 bytes for each buffer."
+        )
+    if values.get("differentiable"):
+        raise ValueError(
+            f"Autograd cannot follow state_dtype={PACKED!r}; drop that or differentiable=True."
+        )
+    return torch.bfloat16, rule.moments()
 
 
 def in_use(setting: Any) -> bool:

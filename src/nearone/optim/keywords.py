@@ -14,6 +14,8 @@ class StageKeywords(TypedDict, total=False):
 
     state_dtype: torch.dtype | str | None
     max_grad_norm: float | None
+    ema_decay: float | None
+    ema_power: float | None
 
 
 class Keywords(StageKeywords, total=False):

@@ -10,6 +10,7 @@ from nearone.rules.base import (
     Assumption,
     Buffer,
     Counter,
+    Moments,
     Rule,
     State,
     Step,
@@ -53,6 +54,9 @@ class Adam(Rule):
         if self.correction == "product":
             state |= dict.fromkeys(_PRODUCTS, Counter(optional=True))
         return state
+
+    def moments(self) -> Moments:
+        return Moments(fills_slowly=not self.rising_beta2)
 
     def update(self, g: Array, state: State, step: Step) -> Update:
         gap1, gap2 = _gap1(step, rising=self.rising_beta1), 1.0 - step.beta2
@@ -99,6 +103,9 @@ class Yogi(Adam):
     def state(self) -> Mapping[str, Buffer | Counter]:
         return {**super().state(), "exp_avg_sq": Buffer(self.start)}
 
+    def moments(self) -> Moments:
+        return super().moments()._replace(averages_squares=False)
+
     def second_moment(self, v: Array, g: Array, m: Array, gap: Array, step: Step) -> Array:
         square = g * g
         change = gap * square
@@ -111,6 +118,9 @@ class Yogi(Adam):
 @dataclass(frozen=True)
 class AdaBelief(Adam):
     tiny_eps = 1e-30  # v itself is at least eps
+
+    def moments(self) -> Moments:
+        return super().moments()._replace(averages_squares=False)
 
     def second_moment(self, v: Array, g: Array, m: Array, gap: Array, step: Step) -> Array:
         return mean_square(v, g - m, gap) + step.eps
@@ -152,6 +162,9 @@ class AdaFom(Rule):
 
     def state(self) -> Mapping[str, Buffer | Counter]:
         return MOMENTS
+
+    def moments(self) -> Moments:
+        return Moments()
 
     def gap2(self, step: Step) -> Array:
         return 1.0 / step.t

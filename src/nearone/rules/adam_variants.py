@@ -10,6 +10,7 @@ from nearone.rules.base import (
     Assumption,
     Buffer,
     Counter,
+    Moments,
     Rule,
     State,
     Step,
@@ -28,6 +29,9 @@ class NAdam(Rule):
 
     def state(self) -> Mapping[str, Buffer | Counter]:
         return {"mu_product": Counter(1.0), **MOMENTS}
+
+    def moments(self) -> Moments:
+        return Moments()
 
     def update(self, g: Array, state: State, step: Step) -> Update:
         gap1, gap2 = 1.0 - step.beta1, 1.0 - step.beta2
@@ -49,6 +53,9 @@ class RAdam(Rule):
 
     def state(self) -> Mapping[str, Buffer]:
         return MOMENTS
+
+    def moments(self) -> Moments:
+        return Moments()
 
     def update(self, g: Array, state: State, step: Step) -> Update:
         gap1, gap2 = 1.0 - step.beta1, 1.0 - step.beta2
@@ -73,6 +80,9 @@ class Adamax(Rule):
 
     def state(self) -> Mapping[str, Buffer]:
         return {"exp_avg": MOMENTS["exp_avg"], "exp_inf": Buffer()}
+
+    def moments(self) -> Moments:
+        return Moments(second="exp_inf", is_root=True, fills_slowly=False, averages_squares=False)
 
     def update(self, g: Array, state: State, step: Step) -> Update:
         gap1, gap2 = 1.0 - step.beta1, 1.0 - step.beta2

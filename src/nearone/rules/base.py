@@ -31,6 +31,19 @@ class Counter(NamedTuple):
     optional: bool = False
 
 
+class Moments(NamedTuple):
+    """A rule's m and v, which can be packed together since m is of the order of √v."""
+
+    first: str = "exp_avg"
+    second: str = "exp_avg_sq"
+    is_root: bool = False
+    """Whether the second buffer holds √v."""
+    fills_slowly: bool = True
+    """Whether v after t steps is short by the factor 1 - β2^t."""
+    averages_squares: bool = True
+    """Whether v is the moving average of g², which bounds m / √v."""
+
+
 class Step(SimpleNamespace):
     """What an update can read: these, and each of its rule's `scalars` by name."""
 
@@ -90,7 +103,7 @@ class Rule(ABC):
     """The part of a step that differs between optimizers.
 
     Its fields are fixed when a kernel is compiled. Its `scalars` can change at any step. Clipping,
-    weight decay, 16-bit storage and the monitor's sums are added around it, in `engine/stages.py`.
+    weight decay, storage, averaging and the monitor's sums go around it, in `engine/stages.py`.
     """
 
     scalars: ClassVar[tuple[str, ...]] = ()
@@ -99,6 +112,8 @@ class Rule(ABC):
     """Whether the state always has the key "step"."""
     ignores_zeros: ClassVar[bool] = False
     """Whether a zero gradient changes nothing, so that a sparse step can skip those entries."""
+    applies_decay: ClassVar[bool] = False
+    """Whether its update includes `step.weight_decay`, so that no stage is to add that."""
     tiny_eps: ClassVar[float] = 1e-12
     """With an eps below this, a subnormal second moment can change the step."""
 
@@ -118,6 +133,10 @@ class Rule(ABC):
     def rate(self, step: Step) -> Array:
         """This step's rate, from the group's in `step.lr`."""
         return step.lr * xp.power(step.k, -step.lr_power)
+
+    def moments(self) -> Moments | None:
+        """Its m and v, if it has both."""
+        return None
 
     def assumptions(self) -> Assumption:
         """Those that it meets. A subclass does not inherit them."""

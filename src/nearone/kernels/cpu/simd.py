@@ -23,6 +23,7 @@ _STORED_AS = {
     torch.float32: ir.FloatType(),
     torch.float16: ir.IntType(16),
     torch.bfloat16: ir.IntType(16),
+    torch.int16: ir.IntType(16),
 }
 
 
@@ -73,6 +74,8 @@ class Simd:
             for lane in range(self.width):
                 one = b.load((address + lane * stride).pointer(element), align=1)
                 x = b.insert_element(x, one, INT32(lane))
+        if dtype == torch.int16:
+            return b.sext(x, self._ints)
         if dtype == torch.bfloat16:  # the upper half of a float32
             return self._from_bits(b.shl(b.zext(x, self._ints), self._filled(self._ints, 16)))
         if dtype == torch.float16 and _converts_float16():
@@ -85,7 +88,9 @@ class Simd:
     def store(self, x: Any, address: Int, dtype: torch.dtype, stride: Int | None = None) -> None:
         """A value for 16 bits must be rounded already."""
         b, element = self.builder, _STORED_AS[dtype]
-        if dtype == torch.bfloat16:
+        if dtype == torch.int16:
+            x = b.trunc(x, self._of(element))
+        elif dtype == torch.bfloat16:
             x = b.trunc(b.lshr(self._to_bits(x), self._filled(self._ints, 16)), self._of(element))
         elif dtype == torch.float16 and _converts_float16():
             # Through float32, as few CPUs have an instruction to narrow a float64 this far.

@@ -50,12 +50,22 @@ def _sample(program: Program, size: int, generator: torch.Generator) -> Sequence
     vectors[:2], vectors[2:] = 4 * vectors[:2] - 2, 0.5 + 0.1 * vectors[2:]
     counts = [9.0, *[0.5] * len(program.counters)][: len(program.counters)]
     return [
-        *(vector.to(dtype) for vector, dtype in zip(vectors, program.dtypes, strict=True)),
+        *(_stored(vector, dtype) for vector, dtype in zip(vectors, program.dtypes, strict=True)),
         *(torch.tensor(count, dtype=torch.float64, device="cpu") for count in counts),
     ]
 
 
+def _stored(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Integers are the upper halves of floats of either sign, which makes them packed moments."""
+    if dtype.is_floating_point:
+        return values.to(dtype)
+    bits = values.view(torch.int32)
+    return ((bits >> 16) ^ (bits & 0x801F)).to(dtype)
+
+
 def _agree(actual: Tensor, expected: Tensor) -> bool:
     """A difference in float32's last bit can send a stochastic rounding the other way."""
+    if not expected.is_floating_point():
+        return int((actual.cpu() != expected).sum()) <= len(expected) // 100
     tolerance = max(2 * torch.finfo(expected.dtype).eps, 1e-4)
     return torch.allclose(actual.cpu().double(), expected.double(), rtol=tolerance, atol=1e-4)

@@ -14,6 +14,7 @@ TRITON_TYPES = {
     torch.float32: "tl.float32",
     torch.float16: "tl.float16",
     torch.bfloat16: "tl.int16",  # moved as bits, which the interpreter and a GPU treat alike
+    torch.int16: "tl.int16",
 }
 
 _EXPRESSIONS = {
@@ -71,6 +72,8 @@ def constant(number: float, dtype: torch.dtype) -> str:
 
 def load(pointer: str, stored: torch.dtype, working: torch.dtype, mask: str) -> str:
     value = f"tl.load({pointer}{mask})"
+    if stored == torch.int16:
+        return f"{value}.to(tl.int32)"
     if stored == torch.bfloat16:
         value = f"({value}.to(tl.int32) << 16).to(tl.float32, bitcast=True)"
     return f"{value}.to({TRITON_TYPES[working]})"

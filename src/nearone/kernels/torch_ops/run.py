@@ -114,11 +114,14 @@ def _on_joined(
 ) -> list[Any]:
     columns = list(map(list, zip(*(piece.vectors for piece in batch), strict=True)))
     sizes, dtype = [x.numel() for x in columns[0]], program.working_dtype
+    wide = [dtype if x.is_floating_point else torch.int32 for x in program.dtypes]
     if len(batch) == 1:
         # Autograd keeps the values that it was given, so it gets copies that no store changes.
-        vectors = [x.to(dtype, copy=torch.is_grad_enabled()) for (x,) in columns]
+        vectors = [x.to(wide[i], copy=torch.is_grad_enabled()) for i, (x,) in enumerate(columns)]
     else:
-        vectors = [torch.cat([x.reshape(-1) for x in column]).to(dtype) for column in columns]
+        vectors = [
+            torch.cat([x.reshape(-1) for x in xs]).to(wide[i]) for i, xs in enumerate(columns)
+        ]
     first, device = vectors[0], vectors[0].device
 
     def by_piece(numbers: Any) -> Tensor:
