@@ -150,7 +150,7 @@ class Routes:
         if self._norms:
             return _measure_in_torch(norm_program(program.dtypes[0]), operands)
         dense, results = [], []
-        skips_zeros = options.rule.ignores_zeros and options.decay == "none" and not program.terms
+        skips_zeros = options.ignores_zeros and not program.terms
         for each in operands:
             gradient, *others = each.vectors
             if not gradient.is_sparse:
