@@ -33,7 +33,7 @@ _SIGN, _V_BITS, _HALVED_EXPONENT, _ONE = -(2**31), 0x7FE00000, 0x3F800000, 0x3F8
 _DROPPED_BITS, _LARGEST_CODE, _LARGEST_V = 21, 224.0, 1.75 * 2.0**127
 _STEADY_UNIT = 0.05  # the codes reach at least 7.8 √v, and Adam's m is at most 7.3 √v
 _ROOT_EXCESS = 1.5 / math.sqrt(2)  # the most by which halving a float's bits overstates its root
-_M_STREAM, _V_STREAM = 13, 14  # of rounding noise; the lower ones belong to the vectors
+_STREAM = 14  # of rounding noise; the lower ones belong to the vectors
 
 
 def first_word(moments: Moments, start: float) -> int:
@@ -76,9 +76,10 @@ def decode(word: Array, unit: Array, moments: Moments, limit: Array = None) -> t
 
 def encode(m: Array, second: Array, unit: Array, moments: Moments, t: Array) -> Array:
     """The word for new moments. `t` is the step count, which seeds the rounding."""
-    v_bits = _dithered(_square(second, moments), _v_noise(t)) & _V_BITS
+    m_noise, v_noise = rounding.noise_pair(t, _STREAM)
+    v_bits = _dithered(_square(second, moments), _leaning_up(v_noise)) & _V_BITS
     y = _at_most(_relative(m, v_bits) * (1.0 / unit) + 1.0, _LARGEST_CODE)
-    code = (_dithered(y, rounding.noise(t, _M_STREAM)) - _ONE) >> _DROPPED_BITS
+    code = (_dithered(y, m_noise) - _ONE) >> _DROPPED_BITS
     return (((xp.to_bits(m) & _SIGN) | v_bits) >> 16) | code
 
 
@@ -91,14 +92,13 @@ def _square(second: Array, moments: Moments) -> Array:
     return _at_most(second * second, _LARGEST_V) if moments.is_root else second
 
 
-def _v_noise(t: Array) -> Array:
-    """It leans upwards, so that 1/√v, and with it the step, is about right on average.
+def _leaning_up(noise: Array) -> Array:
+    """Noise under which 1/√v, and with it the step, is about right on average.
 
     Were v itself right on average, it would fall 9% too fast in the log, since each move down is
     a larger part of the lower value. Steps would be 20% too long once v had fallen a hundredfold.
     """
-    noise = rounding.even_noise(t, _V_STREAM)
-    return noise + ((noise ^ (noise >> 31)) >> 3)
+    return noise + (abs(noise) >> 3)
 
 
 def _dithered(x: Array, noise: Array) -> Array:

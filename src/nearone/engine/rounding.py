@@ -12,7 +12,7 @@ from nearone.rules.xp import Array, Value
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
 _SIGN_BIT = -(2**31)
 _FLOAT32_WHOLE_NUMBERS = 2.0**24
-_GOLDEN_FRACTION = 0x61C88647  # 2^32 / φ²
+_GOLDEN_FRACTION, _ROOT_2_FRACTION = 0x61C88647, 0x6A09E667  # 2^32 times 2 - φ, and √2 - 1
 _SMALLEST_NORMAL_FLOAT16 = 2.0**-14
 
 
@@ -30,18 +30,21 @@ def noise(t: Array, stream: int) -> Array:
     The pair does not depend on the element, so an element costs one multiplication.
     """
     offset = _scramble(_seed(stream) + _count(t))
-    return _by_element(_scramble(offset ^ 0x5BD1E995), offset)
+    factor = _scramble(offset ^ 0x5BD1E995)
+    return Value("element", "int") * xp.broadcast(factor) + xp.broadcast(offset)
 
 
-def even_noise(t: Array, stream: int) -> Array:
-    """As `noise`, but an element's values cover their range evenly over time.
+def noise_pair(t: Array, stream: int) -> tuple[Array, Array]:
+    """Two uniform integers for one multiplication: a new draw at each step, and an even sequence.
 
-    A number that drifts by a small part of its spacing each step then moves at regular intervals.
-    With independent noise it would move at random ones, and stray further the longer it drifted.
-    Steps of the golden ratio are also even over every n-th step, so periodic data meets no bias.
+    Under the second, a number that drifts by a small part of its spacing moves at regular
+    intervals. Under the first it would move at random ones, and stray further the longer it
+    drifted. Multiples of the golden ratio are even over every n-th step too, so periodic data
+    meets no bias.
     """
-    offset = _scramble(_seed(stream))
-    return _by_element(_scramble(offset ^ 0x5BD1E995), offset + _count(t) * _GOLDEN_FRACTION)
+    seed, count, own = _seed(stream), _count(t), Value("element", "int") * _ROOT_2_FRACTION
+    offsets = _scramble(seed + count), seed + count * _GOLDEN_FRACTION
+    return own + xp.broadcast(offsets[0]), own + xp.broadcast(offsets[1])
 
 
 def _seed(stream: int) -> Array:
@@ -50,10 +53,6 @@ def _seed(stream: int) -> Array:
 
 def _count(t: Array) -> Array:
     return xp.integer(t - xp.floor(t / _FLOAT32_WHOLE_NUMBERS) * _FLOAT32_WHOLE_NUMBERS)
-
-
-def _by_element(factor: Array, offset: Array) -> Array:
-    return Value("element", "int") * xp.broadcast(factor) + xp.broadcast(offset)
 
 
 def dither(noise: Array, bits: int) -> Array:

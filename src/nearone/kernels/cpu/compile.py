@@ -18,6 +18,7 @@ from nearone.rules.xp import Value
 _FLUSH_SUBNORMALS = 0x8040  # the FTZ and DAZ bits of x86's MXCSR register
 # The hardware's own prefetching stops at each page's end. Further ahead was measured to be slower.
 _PREFETCH_BYTES = 384
+_PACKED_PREFETCH_BYTES = 2048  # a long loop body keeps fewer loads of its own in flight
 _STRIDED_WIDTH = 8
 
 
@@ -100,6 +101,7 @@ class _Loop:
         """Step `count` elements, the first of which has these addresses and the index `element`."""
         f, dtypes = self._f, self._program.dtypes
         steps: Sequence[Int | int] = strides or [dtype.itemsize for dtype in dtypes]
+        ahead = _PACKED_PREFETCH_BYTES if torch.int16 in dtypes else _PREFETCH_BYTES
         tail = count - count % self._wide.width
         for simd, start, stop in (self._wide, 0, tail), (self._scalar, tail, count):
             with f.range(start, stop, simd.width) as i:
@@ -107,7 +109,7 @@ class _Loop:
                 if simd is self._wide and not strides:
                     for address, dtype in zip(addresses, dtypes, strict=True):
                         for line in range(0, simd.width * dtype.itemsize, CACHE_LINE):
-                            f.prefetch(address + (_PREFETCH_BYTES + line))
+                            f.prefetch(address + (ahead + line))
                 self._iteration(simd, addresses, strides or [None] * len(dtypes), element + i)
 
     def _iteration(
@@ -171,6 +173,8 @@ def _width(program: Program) -> int:
     packs = any(dtype.itemsize == 2 for dtype in program.dtypes)
     # Packing to 16 bits is quicker by pairs, and a lone sum would wait on its own last addition.
     registers = 4 if len(program.terms) == 1 or (packs and not program.terms) else 1
+    if torch.int16 in program.dtypes:  # its decoding needs so many values that more would spill
+        registers = min(registers, 2)
     return registers * register_bytes // program.working_dtype.itemsize
 
 
