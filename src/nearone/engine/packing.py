@@ -97,8 +97,9 @@ def _leaning_up(noise: Array) -> Array:
 
     Were v itself right on average, it would fall 9% too fast in the log, since each move down is
     a larger part of the lower value. Steps would be 20% too long once v had fallen a hundredfold.
+    So the lowest dithers, which send v down, are spread over 9/8 of their range.
     """
-    return noise + (abs(noise) >> 3)
+    return noise + ((noise & ((noise >> 31) ^ -1)) >> 3)
 
 
 def _dithered(x: Array, noise: Array) -> Array:

@@ -154,11 +154,6 @@ class Simd:
             chosen = b.select(b.fcmp_ordered(symbol, x, y), x, y)  # one instruction; NaN gives y
             return b.select(b.fcmp_unordered("uno", x, x), x, chosen)
 
-        def absolute(value: Value, x: Any) -> Any:
-            if value.kind == "int":
-                return b.select(b.icmp_signed("<", x, self._filled(self._ints, 0)), b.neg(x), x)
-            return self._intrinsic("fabs")(value, x)
-
         def constant(value: Value) -> Any:
             if value.kind == "int":
                 return self._filled(self._ints, value.label)
@@ -183,7 +178,7 @@ class Simd:
             "maximum": partial(extreme, ">"),
             "minimum": partial(extreme, "<"),
             "capped": lambda _, x: b.select(b.fcmp_ordered("<", largest, x), largest, x),
-            "abs": absolute,
+            "abs": self._intrinsic("fabs"),
             "sqrt": self._intrinsic("sqrt"),
             "power": self._intrinsic("pow"),
             "floor": self._intrinsic("floor"),
