@@ -112,3 +112,10 @@ def test_failing_run_keeps_its_rates_logs_and_event_with_no_collective(ranks, fo
 
 def test_zero_is_found_without_a_monitor(ranks):
     assert [results["zero's norm"] for results in ranks] == pytest.approx([6**0.5] * 2)
+
+
+def test_packed_moments_and_the_average_reshard_exactly(ranks, folder):
+    _, alone = engines.packed_checkpoint("alone", folder / "packed-checkpoint")
+    for results in ranks:
+        for other in alone, results["packed", "resharded"]:
+            torch.testing.assert_close(other, results["packed"], rtol=0, atol=0)

@@ -142,6 +142,43 @@ def clipped_norm_without_a_monitor():
     return optimizer.optim.grad_norm.item()
 
 
+def packed_checkpoint(engine, folder=None):
+    """Packed moments and an average: converted from float32 after some steps, or else loaded."""
+    training = Training(engine, dtype=torch.float32)
+    model, plain = training.model, training.optimizer
+    optimizer = nearone.Adam(model.parameters(), state_dtype="packed", ema_decay=0.5)
+    if folder:
+        weights, state = get_state_dict(model, optimizer)
+        dcp.load({"model": weights, "optimizer": state}, checkpoint_id=folder)
+        set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
+    else:
+        training.train(range(2))
+        saved = plain.state_dict()
+        saved["param_groups"] = optimizer.state_dict()["param_groups"]
+        for own in saved["state"].values():
+            own["exp_avg"] *= 1e3  # so that each shard alone would choose another unit
+            del own["max_corrected_exp_avg_sq"]
+        for index, parameter in enumerate(model.parameters()):
+            saved["state"][index]["ema"] = parameter.detach() / 2
+        optimizer.load_state_dict(saved)
+        for parameter in model.parameters():  # the matrices stay as they were converted
+            parameter.grad = parameter.grad if parameter.dim() == 1 else None
+        optimizer.step()
+        optimizer.step()
+    with optimizer.averaged():
+        averaged = list(map(whole, model.parameters()))
+    moments = optimizer.unpacked_state_dict()["state"]
+    keys = "exp_avg", "exp_avg_sq"
+    contents = {
+        "averaged": averaged,
+        "weights": list(map(whole, model.parameters())),
+        "moments": [whole(moments[index][key]) for index in sorted(moments) for key in keys],
+    }
+    return dict(
+        zip(["model", "optimizer"], get_state_dict(model, optimizer), strict=True)
+    ), contents
+
+
 def main(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
     results = {}
@@ -173,6 +210,10 @@ def main(rank, folder):
 
     results["gathers of a failing run"] = fail_in_a_window(folder / "failed")
     results["zero's norm"] = clipped_norm_without_a_monitor()
+    saved, results["packed"] = packed_checkpoint("fsdp")
+    dcp.save(saved, checkpoint_id=folder / "packed-checkpoint")
+    results["packed", "resharded"] = packed_checkpoint("tensor", folder / "packed-checkpoint")[1]
+
     results["bfloat16"] = Training("ddp", dtype=torch.bfloat16).train(range(STEPS)).outcome()
     old_style = FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu"))
     try:

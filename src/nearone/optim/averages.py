@@ -27,7 +27,7 @@ def _kept(values: Tensor, where: Tensor) -> Kept:
     return Kept(indices.int(), values.reshape(-1)[indices])
 
 
-def _slices(buffer: Tensor, parameter: Tensor) -> Iterator[Sequence[Tensor]]:
+def slices_of(buffer: Tensor, parameter: Tensor) -> Iterator[Sequence[Tensor]]:
     whole = [layout.real_view(local(x).detach()) for x in (buffer, parameter)]
     return (part for _, part in layout.slices(whole))
 
@@ -37,14 +37,14 @@ def swap_in(average: Tensor, parameter: Tensor, undo: ExitStack) -> None:
     dtype, done = parameter.dtype.to_real(), list[Kept | None]()
 
     def swap_out() -> None:  # with new slices, in case the parameter has moved
-        for (stored, weights), kept in zip(_slices(average, parameter), done, strict=False):
+        for (stored, weights), kept in zip(slices_of(average, parameter), done, strict=False):
             if kept is None:
                 _exchange(stored, weights)
             else:
                 _widen_back(stored, weights, dtype, kept)
 
     undo.callback(swap_out)
-    for stored, weights in _slices(average, parameter):
+    for stored, weights in slices_of(average, parameter):
         if dtype.itemsize == 2:
             done.append(_narrow_into(stored, weights))
         else:
@@ -79,26 +79,23 @@ def _widen_back(average: Tensor, weights: Tensor, dtype: torch.dtype, kept: Kept
     bits.copy_(whole.view(bits.shape))
 
 
-def extrapolate(z: Tensor, parameter: Tensor, beta1: float) -> list[Kept]:
-    """Take Schedule-Free's weights from y to x. Returns what `interpolate` needs to be exact."""
-    kept = []
-    for z_part, y in _slices(z, parameter):
-        x = _from_z(z_part, y, 1 / beta1)
-        kept.append(_kept(y, _from_z(z_part, x, beta1) != y))
-        y.copy_(x)
+def extrapolate(z: Tensor, y: Tensor, beta1: float) -> Kept:
+    """Turn a slice of Schedule-Free's y into x. Returns what `interpolate` needs to be exact."""
+    x = _from_z(z, y, 1 / beta1)
+    kept = _kept(y, _from_z(z, x, beta1) != y)
+    y.copy_(x)
     return kept
 
 
-def interpolate(z: Tensor, parameter: Tensor, beta1: float, kept: Sequence[Kept]) -> None:
-    """Take them from x to y. Without `kept`, a few may end a rounding away from the old y."""
-    for index, (z_part, x) in enumerate(_slices(z, parameter)):
-        y = _from_z(z_part, x, beta1).reshape(-1)
-        if index < len(kept):
-            indices, old = kept[index].indices.to(x.device), kept[index].values.to(x)
-            old_x = _from_z(z_part.to(x.device).reshape(-1)[indices], old, 1 / beta1)
-            # Other weights may have been loaded since.
-            y[indices] = torch.where(old_x == x.reshape(-1)[indices], old, y[indices])
-        x.copy_(y.view(x.shape))
+def interpolate(z: Tensor, x: Tensor, beta1: float, kept: Kept | None) -> None:
+    """Turn it back. Without `kept`, a few elements end one rounding of x away from the old y."""
+    y = _from_z(z, x, beta1).reshape(-1)
+    if kept is not None:
+        indices, old = kept.indices.to(x.device), kept.values.to(x)
+        old_x = _from_z(z.to(x.device).reshape(-1)[indices], old, 1 / beta1)
+        # Other weights may have been loaded since.
+        y[indices] = torch.where(old_x == x.reshape(-1)[indices], old, y[indices])
+    x.copy_(y.view(x.shape))
 
 
 def _from_z(z: Tensor, point: Tensor, factor: float) -> Tensor:

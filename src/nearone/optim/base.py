@@ -180,6 +180,11 @@ class Optimizer(torch.optim.Optimizer):
             with self.engine.lock, DeferredSignals():
                 undo.close()
 
+    @property
+    def has_average(self) -> bool:
+        """Whether it keeps averaged weights, for `averaged()` and `keep_average()`."""
+        return self._keeps_ema()
+
     def keep_average(self) -> None:
         """Put the averaged weights into the parameters for good, as at the end of training."""
         with self.engine.lock, DeferredSignals():

@@ -132,8 +132,12 @@ def unpacked(checkpoint: dict[str, Any], options: Sequence[StepOptions]) -> dict
         plain = replace(own, packed=None, state_dtype=torch.float32)
         for key in group["params"]:
             if (words := state.get(key, {}).get(packing.WORDS)) is not None:
-                state[key] = dict(state[key])
-                convert_moments(state[key], words, plain)
+                own_state = state[key] = dict(state[key])
+                convert_moments(own_state, words, plain)
+                # torch's loader would share these with us, and both would count each step.
+                own_state |= {
+                    name: own_state[name].clone() for name in own_state.keys() & plain.counters
+                }
     return {**checkpoint, "state": state, "param_groups": groups}
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
@@ -15,6 +15,13 @@ from nearone.optim.checks import in_use
 from nearone.optim.keywords import Keywords
 from nearone.rules import Rule
 from nearone.rules import schedule_free as rules
+
+
+class _Slice(NamedTuple):
+    key: tuple[int, int]
+    z: Tensor
+    weights: Tensor
+    beta1: float
 
 
 class ScheduleFreeAdamW(Optimizer):
@@ -63,7 +70,7 @@ class ScheduleFreeAdamW(Optimizer):
             "foreach": foreach,
             "maximize": maximize,
         }
-        self._kept: dict[Tensor, list[averages.Kept]] = {}
+        self._kept: dict[tuple[int, int], averages.Kept] = {}
         super().__init__(params, defaults, keywords)
 
     def _rule(self, group: Group) -> Rule:
@@ -99,26 +106,28 @@ class ScheduleFreeAdamW(Optimizer):
         if training == self._is_training:
             return
         with DeferredSignals(), ExitStack() as on_failure:
-            for parameter, beta1 in list(self._stepped())[:: -1 if training else 1]:
-                self._move(parameter, beta1, to_y=training)
-                on_failure.callback(self._move, parameter, beta1, to_y=not training)
+            # Parameters that share memory are moved back in the opposite order.
+            for part in list(self._slices())[:: -1 if training else 1]:
+                self._move(part, to_y=training)
+                on_failure.callback(self._move, part, to_y=not training)
             on_failure.pop_all()
             for group in self.param_groups:
                 group["train_mode"] = training
 
-    def _stepped(self) -> Iterator[tuple[Tensor, float]]:
+    def _slices(self) -> Iterator[_Slice]:
         for group in self.param_groups:
             beta1 = float(self._configure(group).scalars["beta1"])
             for parameter in dict.fromkeys(group["params"]):
-                if "z" in self.state.get(parameter, ()):
-                    yield parameter, beta1
+                if (z := self.state.get(parameter, {}).get("z")) is not None:
+                    for index, (part, weights) in enumerate(averages.slices_of(z, parameter)):
+                        yield _Slice((id(parameter), index), part, weights, beta1)
 
-    def _move(self, parameter: Tensor, beta1: float, *, to_y: bool) -> None:
-        z = self.state[parameter]["z"]
+    def _move(self, part: _Slice, *, to_y: bool) -> None:
         if to_y:
-            averages.interpolate(z, parameter, beta1, self._kept.pop(parameter, ()))
+            averages.interpolate(part.z, part.weights, part.beta1, self._kept.get(part.key))
+            self._kept.pop(part.key, None)
         else:
-            self._kept[parameter] = averages.extrapolate(z, parameter, beta1)
+            self._kept[part.key] = averages.extrapolate(part.z, part.weights, part.beta1)
 
     def _check_can_step(self) -> None:
         super()._check_can_step()
@@ -127,6 +136,10 @@ class ScheduleFreeAdamW(Optimizer):
                 "The optimizer is in eval mode, where the parameters hold the average. Call "
                 "optimizer.train() before the forward pass."
             )
+
+    @property
+    def has_average(self) -> bool:
+        return True
 
     def _swap_in_average(self, undo: ExitStack) -> None:
         if self._keeps_ema():
