@@ -1,16 +1,21 @@
-"""The monitor as a callback of Lightning's Trainer."""
+"""The monitor and the averaged weights as callbacks of Lightning's Trainer."""
 
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from nearone.integrations.averages import averaging_optimizers
 from nearone.integrations.extras import needs_extra
 from nearone.integrations.figures import PREFIX, for_logger
 from nearone.integrations.owner import Level, MonitorOwner, RecordPath
+from nearone.optim import base
 
 with needs_extra("lightning"):
     from lightning.pytorch import Callback, LightningModule, Trainer
+
+TRAINING_WEIGHTS = "training_state_dict"
 
 
 class MonitorCallback(MonitorOwner, Callback):
@@ -110,3 +115,62 @@ class MonitorCallback(MonitorOwner, Callback):
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
         self._close(exception)
+
+
+def _copied(weights: dict[str, Any]) -> dict[str, Any]:
+    """To the CPU, keeping the modules' versions, which a `state_dict` has as an attribute."""
+    for name, value in weights.items():
+        if isinstance(value, Tensor):
+            weights[name] = value.to("cpu", copy=True)
+    return weights
+
+
+class AverageCallback(Callback):
+    """Validates and saves the optimizers' averaged weights, and ends with them in the model.
+
+    A checkpoint's "state_dict" has the average, so `load_from_checkpoint` gives that. The weights
+    from which `fit` resumes are beside it, under "training_state_dict".
+    """
+
+    def __init__(self) -> None:
+        self._optimizers: list[base.Optimizer] = []
+        """Only during `fit`."""
+        self._validation = ExitStack()
+
+    def _swap(self, undo: ExitStack) -> None:
+        for optimizer in self._optimizers:
+            undo.enter_context(optimizer.averaged())
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._optimizers = averaging_optimizers(trainer.optimizers)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._swap(self._validation)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._validation.close()  # Lightning calls the callbacks that save after all others
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self._validation.close()
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self._optimizers:
+            checkpoint[TRAINING_WEIGHTS] = checkpoint["state_dict"]
+            with ExitStack() as undo:
+                self._swap(undo)
+                checkpoint["state_dict"] = _copied(trainer.strategy.lightning_module_state_dict())
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if trainer.state.fn == "fit" and TRAINING_WEIGHTS in checkpoint:
+            weights = {"state_dict": checkpoint[TRAINING_WEIGHTS]}
+            trainer.strategy.load_model_state_dict(weights, strict=pl_module.strict_loading)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        while self._optimizers:
+            self._optimizers.pop().keep_average()

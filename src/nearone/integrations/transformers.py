@@ -1,20 +1,38 @@
-"""The monitor as a callback of Hugging Face's Trainer."""
+"""The monitor and the averaged weights as callbacks of Hugging Face's Trainer."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial, update_wrapper
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from nearone.integrations.averages import averaging_optimizers
 from nearone.integrations.extras import needs_extra
 from nearone.integrations.figures import for_logger
 from nearone.integrations.owner import Level, MonitorOwner, RecordPath
+from nearone.optim.base import Optimizer
 
 with needs_extra("transformers"):
     from transformers import Trainer, TrainerCallback
 
 STATE_FILE = "nearone_monitor.pt"
+AVERAGE_FOLDER = "averaged"
+
+
+def _require_trainer(trainer: object, callback: str, arguments: str) -> None:
+    if not isinstance(trainer, Trainer):
+        raise TypeError(
+            f"{callback} takes the Trainer first, but got {trainer!r:.60}. Build the "
+            f"Trainer, then call trainer.add_callback({callback}({arguments}))."
+        )
+
+
+def _wrap(trainer: Trainer, name: str, wrapper: Callable[..., Any]) -> None:
+    """Calls of the trainer's method go to `wrapper(method, ...)`."""
+    method = getattr(trainer, name)
+    setattr(trainer, name, update_wrapper(partial(wrapper, method), method))
 
 
 class MonitorCallback(MonitorOwner, TrainerCallback):
@@ -35,23 +53,15 @@ class MonitorCallback(MonitorOwner, TrainerCallback):
         level: Level = "basic",
         window: int = 500,
     ) -> None:
-        if not isinstance(trainer, Trainer):
-            raise TypeError(
-                f"MonitorCallback takes the Trainer first, but got {trainer!r:.60}. Build the "
-                "Trainer, then call trainer.add_callback(MonitorCallback(trainer, path))."
-            )
+        _require_trainer(trainer, "MonitorCallback", "trainer, path")
         super().__init__(path, level, window)
         self._trainer = trainer
         self._resumed_from: str | None = None
         self._steps_before = 0
         # No event tells of a failure, names a checkpoint's folder, or follows a save on SIGTERM.
-        self._wrap("train", self._train)
-        self._wrap("_save_optimizer_and_scheduler", self._save)
-        self._wrap("_load_optimizer_and_scheduler", self._load)
-
-    def _wrap(self, name: str, wrapper: Callable[..., Any]) -> None:
-        method = getattr(self._trainer, name)
-        setattr(self._trainer, name, update_wrapper(partial(wrapper, method), method))
+        _wrap(trainer, "train", self._train)
+        _wrap(trainer, "_save_optimizer_and_scheduler", self._save)
+        _wrap(trainer, "_load_optimizer_and_scheduler", self._load)
 
     def _train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._resumed_from = None
@@ -94,3 +104,54 @@ class MonitorCallback(MonitorOwner, TrainerCallback):
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._close()
+
+
+class AverageCallback(TrainerCallback):
+    """Evaluates and saves the optimizer's averaged weights, and ends with them in the model.
+
+    Each checkpoint has the training weights as usual, and the average in its folder `averaged`.
+    Add it with `trainer.add_callback(AverageCallback(trainer))`.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        _require_trainer(trainer, "AverageCallback", "trainer")
+        self._trainer = trainer
+        self._optimizer: Optimizer | None = None
+        """Only during training."""
+        # No event comes before an evaluation or names a checkpoint's folder.
+        _wrap(trainer, "evaluate", self._on_average)
+        _wrap(trainer, "predict", self._on_average)
+        _wrap(trainer, "save_model", self._save_model)
+        _wrap(trainer, "_load_best_model", self._load_best_model)
+
+    def on_train_begin(self, *_: Any, **parts: Any) -> None:
+        (self._optimizer,) = averaging_optimizers([parts["optimizer"]])
+
+    def _on_average(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._optimizer.averaged() if self._optimizer else nullcontext():
+            return method(*args, **kwargs)
+
+    def _save_model(
+        self, save: Callable[..., None], output_dir: str | None = None, _internal_call: bool = False
+    ) -> None:
+        if self._optimizer and _internal_call and output_dir:  # a checkpoint
+            save(output_dir, _internal_call)
+            output_dir = str(Path(output_dir, AVERAGE_FOLDER))
+        self._on_average(save, output_dir, _internal_call)
+
+    def _load_best_model(self, load: Callable[[], None]) -> None:
+        """It is the average that was found best."""
+        self.on_train_end()
+        state = self._trainer.state
+        best = state.best_model_checkpoint
+        if (folder := Path(best, AVERAGE_FOLDER)).is_dir():
+            state.best_model_checkpoint = str(folder)
+        try:
+            load()
+        finally:
+            state.best_model_checkpoint = best
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        if self._optimizer:
+            self._optimizer.keep_average()
+            self._optimizer = None
