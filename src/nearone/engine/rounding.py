@@ -12,6 +12,7 @@ from nearone.rules.xp import Array, Value
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
 _SIGN_BIT = -(2**31)
 _FLOAT32_WHOLE_NUMBERS = 2.0**24
+_GOLDEN_FRACTION, _ROOT_2_FRACTION = 0x61C88647, 0x6A09E667  # 2^32 times 2 - φ, and √2 - 1
 _SMALLEST_NORMAL_FLOAT16 = 2.0**-14
 
 
@@ -28,10 +29,35 @@ def noise(t: Array, stream: int) -> Array:
     This is multiply-add hashing with a new pair of constants for each step, tensor and stream.
     The pair does not depend on the element, so an element costs one multiplication.
     """
-    count = xp.integer(t - xp.floor(t / _FLOAT32_WHOLE_NUMBERS) * _FLOAT32_WHOLE_NUMBERS)
-    offset = _scramble(_scramble(Value("position", "int") * 16 + (stream + 1)) + count)
+    offset = _scramble(_seed(stream) + _count(t))
     factor = _scramble(offset ^ 0x5BD1E995)
     return Value("element", "int") * xp.broadcast(factor) + xp.broadcast(offset)
+
+
+def noise_pair(t: Array, stream: int) -> tuple[Array, Array]:
+    """Two uniform integers for one multiplication: a new draw at each step, and an even sequence.
+
+    Under the second, a number that drifts by a small part of its spacing moves at regular
+    intervals. Under the first it would move at random ones, and stray further the longer it
+    drifted. Multiples of the golden ratio are even over every n-th step too, so periodic data
+    meets no bias.
+    """
+    seed, count, own = _seed(stream), _count(t), Value("element", "int") * _ROOT_2_FRACTION
+    offsets = _scramble(seed + count), seed + count * _GOLDEN_FRACTION
+    return own + xp.broadcast(offsets[0]), own + xp.broadcast(offsets[1])
+
+
+def _seed(stream: int) -> Array:
+    return _scramble(Value("position", "int") * 16 + (stream + 1))
+
+
+def _count(t: Array) -> Array:
+    return xp.integer(t - xp.floor(t / _FLOAT32_WHOLE_NUMBERS) * _FLOAT32_WHOLE_NUMBERS)
+
+
+def dither(noise: Array, bits: int) -> Array:
+    """What to add to a float32's bits before dropping this many of them."""
+    return (noise >> (32 - bits)) & (2**bits - 1)
 
 
 def round_stochastically(x: Array, dtype: torch.dtype, noise: Array) -> Array:
@@ -40,10 +66,9 @@ def round_stochastically(x: Array, dtype: torch.dtype, noise: Array) -> Array:
     The dither can carry a NaN's payload into its sign bit, and leave a zero.
     """
     dropped = _DROPPED_BITS[dtype]
-    dither = (noise >> (32 - dropped)) & (2**dropped - 1)
 
     def truncated(value: Array) -> Array:
-        return xp.from_bits((xp.to_bits(value) + dither) & -(2**dropped))
+        return xp.from_bits((xp.to_bits(value) + dither(noise, dropped)) & -(2**dropped))
 
     if dtype == torch.bfloat16:
         rounded = truncated(x)
