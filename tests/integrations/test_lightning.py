@@ -208,3 +208,24 @@ def test_steps_of_a_rate_finder_are_superseded(tmp_path):
     assert run.steps["step"].tolist() == list(range(1, trainer.global_step + 1))
     assert run.windows[-1]["run"]["steps"] == trainer.global_step > 12
     assert np.isfinite(run.steps["loss"]).all()
+
+
+class Validated(Module):
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", loss_of(self.net, batch), batch_size=1)
+
+
+@pytest.mark.filterwarnings("ignore:nearone. the run has broken")
+@pytest.mark.parametrize("cls", [nearone.AdamW, torch.optim.AdamW])
+def test_validation_the_unclipped_norm_and_the_verdict(tmp_path, cls):
+    logger, callback = TensorBoardLogger(tmp_path), MonitorCallback(tmp_path / "run")
+    options = {"logger": logger, "log_every_n_steps": 1, "gradient_clip_val": CLIP}
+    trainer = make_trainer(tmp_path, callback, max_epochs=1, val_check_interval=4, **options)
+    trainer.fit(Validated(cls, overflow_at=9), make_loader(), make_loader(count=8))
+    run, scalars = nearone.load_run(tmp_path / "run"), read_scalars(logger.log_dir)
+    assert run.logged == ["loss", "unclipped_gradient_norm", "val_loss"]
+    assert run.steps["val_loss"][[3, 7]] == pytest.approx([scalars["val_loss"][x] for x in (3, 7)])
+    loss_of(net := make_net(), next(iter(make_loader()))).backward()
+    norm = torch.nn.utils.clip_grad_norm_(net.parameters(), CLIP).item()
+    assert run.steps["unclipped_gradient_norm"][0] == pytest.approx(norm)
+    assert list(scalars["nearone/verdict"].values()) == [0] * 9 + [2] * 3

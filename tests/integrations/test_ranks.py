@@ -28,5 +28,6 @@ def test_one_rank_writes_a_record_that_resumes_as_if_unbroken(tmp_path, subtests
             assert_same_record(folder / "resumed", folder / "whole")
             run = nearone.load_run(folder / "resumed")
             assert list(run.steps["step"]) == list(range(1, 13))
-            assert run.logged == ["loss"]
+            clips = name == "transformers_ddp"
+            assert run.logged == ["loss", *["unclipped_gradient_norm"] * clips]
             assert len(run.superseded) == 1

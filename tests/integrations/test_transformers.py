@@ -120,8 +120,7 @@ def test_figures_reach_the_logger_at_its_own_steps(tmp_path, monkeypatch):
     sent = scalars["train/nearone/update_norm"]
     assert list(sent) == list(scalars["train/loss"]) == [3, 6, 9, 12]
     np.testing.assert_allclose(list(sent.values()), steps["update_norm"][2::3], rtol=1e-6)
-    assert list(steps["loss"][2::3]) == losses_of(trainer)
-    assert np.isnan(steps["loss"]).sum() == 8
+    np.testing.assert_allclose(steps["loss"].reshape(4, 3).mean(1), losses_of(trainer), rtol=1e-6)
 
 
 def test_loading_the_best_model_does_not_enter_the_last_window(tmp_path):
@@ -158,3 +157,20 @@ def test_starting_again_with_a_smaller_batch_keeps_the_monitor(tmp_path):
 def test_the_trainer_must_come_first():
     with pytest.raises(TypeError, match=r"add_callback\(MonitorCallback\(trainer, path\)\)"):
         MonitorCallback("runs/first")
+
+
+@pytest.mark.parametrize("cls", [nearone.AdamW, torch.optim.AdamW])
+def test_each_steps_loss_and_norm_the_evaluations_and_the_verdict(tmp_path, cls):
+    """Trainer itself logs only every fourth step here, and every step in the run beside it."""
+    trainer = make_trainer(tmp_path, cls, logging_steps=4, eval_strategy="steps", eval_steps=6)
+    trainer.add_callback(MonitorCallback(trainer, tmp_path / "run"))
+    trainer.train()
+    (each_step := make_trainer(tmp_path, cls)).train()
+    steps, history = nearone.load_run(tmp_path / "run").steps, trainer.state.log_history
+    for ours, theirs in ("loss", "loss"), ("unclipped_gradient_norm", "grad_norm"):
+        expected = [entry[theirs] for entry in each_step.state.log_history if theirs in entry]
+        np.testing.assert_allclose(steps[ours], expected, rtol=1e-4)
+    evaluated = [entry["eval_loss"] for entry in history if "eval_loss" in entry]
+    assert steps["eval_loss"][[5, 11]].tolist() == evaluated
+    assert "eval_runtime" not in steps
+    assert [entry["nearone/verdict"] for entry in history if "nearone/verdict" in entry] == [0] * 3

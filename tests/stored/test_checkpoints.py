@@ -62,7 +62,7 @@ def run_of(name):
 
 @pytest.mark.parametrize("step", [1, 6])
 @pytest.mark.parametrize("name", RUNS)
-@pytest.mark.parametrize("file", ["format-1-runs.pt"])
+@pytest.mark.parametrize("file", ["format-1-runs.pt", "format-2-runs.pt"])
 def test_run_ends_as_in_the_release_that_saved_it(file, name, step):
     """Each sample has the parts of `run_of(name)` after `step` seeds, and how that run ended."""
     samples = torch.load(Path(__file__).with_name(file), weights_only=True)

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
+from torch.nn.utils import get_total_norm
 from torch.optim import Optimizer
 
 from nearone.integrations.averages import averaging_optimizers
@@ -11,6 +12,7 @@ from nearone.integrations.extras import needs_extra
 from nearone.integrations.figures import PREFIX, for_logger
 from nearone.integrations.owner import Level, MonitorOwner, RecordPath
 from nearone.optim import base
+from nearone.torch_internals import is_dtensor
 
 with needs_extra("lightning"):
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -50,7 +52,10 @@ class MonitorCallback(MonitorOwner, Callback):
         return self._loaded or (self._whole_state() if self._monitor else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._loaded = state_dict  # there is no optimizer yet
+        if self._watching and state_dict:  # as after a rate finder
+            self.monitor.load_state_dict(state_dict)
+        else:  # there is no optimizer yet
+            self._loaded = state_dict
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._loaded = {}  # `validate` and `test` load checkpoints too, which `fit` must not resume
@@ -75,12 +80,28 @@ class MonitorCallback(MonitorOwner, Callback):
 
     def _start_step(self) -> None:
         self._losses: list[Tensor | float] = []
+        self._norm: Tensor | None = None
         self._steps_before, self._step_was_tried = self.monitor.steps, False
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
-        self._step_was_tried |= optimizer is self._optimizer
+        if optimizer is not self._optimizer:
+            return
+        self._step_was_tried = True
+        if trainer.gradient_clip_val:  # Lightning clips next, and keeps no norm
+            gradients = (p.grad for group in optimizer.param_groups for p in group["params"])
+            dense = [g for g in gradients if g is not None and not g.is_sparse]
+            if not any(map(is_dtensor, dense)):  # whose norm would be a collective
+                self._norm = get_total_norm(dense)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._metrics_before = dict(trainer.callback_metrics)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._watching:
+            metrics, before = trainer.callback_metrics, self._metrics_before
+            self._log_metrics({k: x for k, x in metrics.items() if x is not before.get(k)})
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -89,11 +110,7 @@ class MonitorCallback(MonitorOwner, Callback):
         # The timing and the axis of `self.log`, which would need the figures at every step.
         loop = trainer.fit_loop
         due = trainer._logger_connector.should_update_logs and not loop._should_accumulate()
-        if (
-            due
-            and trainer.loggers
-            and (figures := for_logger(self.monitor.figures(), self._prefix))
-        ):
+        if due and trainer.loggers and (figures := for_logger(self._figures(), self._prefix)):
             for logger in trainer.loggers:
                 logger.log_metrics(figures, step=loop.epoch_loop._batches_that_stepped)
 
@@ -103,8 +120,8 @@ class MonitorCallback(MonitorOwner, Callback):
             # Lightning has divided this one entry by the number of batches in a step.
             self._losses.append(loss * accumulated if self._loss_name == "loss" else loss)
         stepped = self.monitor.steps > self._steps_before
-        if stepped and self._losses:
-            self.monitor.log(loss=sum(self._losses) / len(self._losses))
+        if stepped:
+            self._log_step([loss / len(self._losses) for loss in self._losses], self._norm)
         if stepped or self._step_was_tried:  # a skipped step's batches belong to no row
             self._start_step()
 

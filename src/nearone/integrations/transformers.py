@@ -13,11 +13,13 @@ from nearone.integrations.extras import needs_extra
 from nearone.integrations.figures import for_logger
 from nearone.integrations.owner import Level, MonitorOwner, RecordPath
 from nearone.optim.base import Optimizer
+from nearone.torch_internals import is_dtensor
 
 with needs_extra("transformers"):
     from transformers import Trainer, TrainerCallback
 
 STATE_FILE = "nearone_monitor.pt"
+_NOT_METRICS = ("epoch", "_runtime", "_per_second", "_time")
 AVERAGE_FOLDER = "averaged"
 
 
@@ -29,7 +31,7 @@ def _require_trainer(trainer: object, callback: str, arguments: str) -> None:
         )
 
 
-def _wrap(trainer: Trainer, name: str, wrapper: Callable[..., Any]) -> None:
+def _wrap(trainer: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Calls of the trainer's method go to `wrapper(method, ...)`."""
     method = getattr(trainer, name)
     setattr(trainer, name, update_wrapper(partial(wrapper, method), method))
@@ -57,9 +59,13 @@ class MonitorCallback(MonitorOwner, TrainerCallback):
         super().__init__(path, level, window)
         self._trainer = trainer
         self._resumed_from: str | None = None
-        self._steps_before = 0
+        self._steps_before, self._accelerator = 0, None
+        self._losses: list[torch.Tensor] = []
+        self._norm: torch.Tensor | None = None
         # No event tells of a failure, names a checkpoint's folder, or follows a save on SIGTERM.
         _wrap(trainer, "train", self._train)
+        # Trainer logs its loss only now and then, and a diagnosis needs each step's.
+        _wrap(trainer, "training_step", self._training_step)
         _wrap(trainer, "_save_optimizer_and_scheduler", self._save)
         _wrap(trainer, "_load_optimizer_and_scheduler", self._load)
 
@@ -70,6 +76,15 @@ class MonitorCallback(MonitorOwner, TrainerCallback):
         except BaseException as error:
             self._close(error)
             raise
+
+    def _training_step(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._losses.append(loss := training_step(*args, **kwargs))
+        return loss
+
+    def _clip(self, clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        norm = clip(*args, **kwargs)
+        self._norm = norm if self._trainer.args.max_grad_norm and not is_dtensor(norm) else None
+        return norm
 
     def _save(self, save: Callable[[str], None], output_dir: str) -> None:
         save(output_dir)
@@ -87,20 +102,32 @@ class MonitorCallback(MonitorOwner, TrainerCallback):
             self._watch(parts["optimizer"], parts["model"])
         if self._resumed_from and (file := Path(self._resumed_from, STATE_FILE)).exists():
             self.monitor.load_state_dict(torch.load(file, weights_only=True, mmap=True))
+        if self._trainer.accelerator is not self._accelerator:
+            self._accelerator = self._trainer.accelerator
+            _wrap(self._accelerator, "clip_grad_norm_", self._clip)
 
-    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._losses.clear()
         self._steps_before = self.monitor.steps
+
+    def on_optimizer_step(self, *_: Any, **parts: Any) -> None:
+        if self.monitor.steps > self._steps_before:
+            self._log_step(self._losses, self._norm)
+        else:  # Trainer would drop the gradients where the monitor cannot see the skip
+            parts["optimizer"].zero_grad()
+
+    def on_evaluate(self, *_: Any, **parts: Any) -> None:
+        if self._watching:
+            metrics = parts["metrics"].items()
+            self._log_metrics({k: x for k, x in metrics if not k.endswith(_NOT_METRICS)})
 
     def on_log(self, *_: Any, **parts: Any) -> None:
         logs = parts["logs"]
         if "train_loss" in logs:  # the summary, before `load_best_model_at_end` moves the weights
             self._close()
-        elif "loss" in logs and self._watching:
-            if self.monitor.steps > self._steps_before:  # a skipped step has no row
-                self.monitor.log(loss=logs["loss"])
-            # An entry of its own, because the loggers have had `logs` by now.
-            if figures := for_logger(self.monitor.figures()):
-                self._trainer.log(figures)
+        # An entry of its own, because the loggers have had `logs` by now.
+        elif "loss" in logs and self._watching and (figures := for_logger(self._figures())):
+            self._trainer.log(figures)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._close()

@@ -21,7 +21,7 @@ class Alarm:
     """Feeding the detector costs more than ten small steps, so a cheap test says when to."""
 
     def __init__(self) -> None:
-        self._has_fired = False
+        self.has_fired = False
         self._message: str | None = None
         self._loss_name: str | None = None
         self.restart()
@@ -48,19 +48,17 @@ class Alarm:
         is_quiet = gradient_norm <= norm_level and (
             not losses or (math.isfinite(sum(losses)) and losses[len(losses) // 2] <= loss_level)
         )
-        return not self._has_fired and (
-            not is_quiet or self._steps > _GROWTH * self._steps_when_fed
-        )
+        return not self.has_fired and (not is_quiet or self._steps > _GROWTH * self._steps_when_fed)
 
     def add_gradient_norms(self, steps: Ints, norms: Floats) -> None:
         """A norm that is not finite is left to `fire`, as its step may have been skipped."""
-        if not self._has_fired:
+        if not self.has_fired:
             finite = np.isfinite(norms)
             self._detector.add_gradient_norms(steps[finite], norms[finite])
 
     def add_logs(self, name: str, steps: Sequence[int], values: Sequence[float], last: int) -> None:
         """Values for steps after the `last` one may yet be replaced, and are left out."""
-        if name == self._loss_name and not self._has_fired:
+        if name == self._loss_name and not self.has_fired:
             taken = {step: x for step, x in zip(steps, values, strict=True) if 0 < step <= last}
             for step in self.skipped:
                 taken.pop(step, None)
@@ -72,8 +70,8 @@ class Alarm:
             self.fire(str(breakage))
 
     def fire(self, cause: str) -> None:
-        if not self._has_fired:
-            self._has_fired, self._message = True, cause
+        if not self.has_fired:
+            self.has_fired, self._message = True, cause
 
     def warn(self) -> None:
         """For the training's thread to call, as the record's may be the one that found it."""

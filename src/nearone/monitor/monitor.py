@@ -135,6 +135,11 @@ class Monitor:
             return state.non_finite
 
     @property
+    def has_broken(self) -> bool:
+        """Whether it has warned that the run has broken. The run may have recovered since."""
+        return self._observer.queue.alarm.has_fired
+
+    @property
     def last_window(self) -> dict[str, Any] | None:
         """The last whole window, as the record has it."""
         return self._observer.queue.state.last_window
