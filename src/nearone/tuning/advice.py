@@ -112,6 +112,8 @@ class Advice:
     @property
     def headline(self) -> str:
         decay = "decayed linearly to 0" if self.trial.schedule == "linear" else "held constant"
+        if self.trial.warmup:
+            decay = f"warmed up over {self.trial.warmup:,} steps and then {decay}"
         return (
             f"Rate {self.lr:g} (estimate), {decay} over {self.steps:,} steps of "
             f"{self.batch_size:,} samples, for the {self.judged_on} loss."

@@ -125,5 +125,5 @@ def reduced(reduction: Reduction, block: str, dtype: torch.dtype) -> str:
     total = f"tl.{reduction.name}({block}, 0)"
     if reduction is SUM:
         return total
-    has_nan = f"tl.max(({block} != {block}).to(tl.int32), 0) > 0"
-    return f"tl.where({has_nan}, {constant(torch.nan, dtype)}, {total})"
+    # Triton's extremes drop a NaN, and this sum is 0 unless there is one.
+    return f"({total} + tl.sum(tl.where({block} != {block}, {block}, {constant(0.0, dtype)}), 0))"
