@@ -182,3 +182,17 @@ def release_threads() -> bool:
     """
     pause, soft = getattr(_library(), "omp_pause_resource_all", None), 1
     return pause is not None and pause(soft) == 0
+
+
+_onednn_takes_bfloat16 = _private("ops.mkldnn._is_mkldnn_bf16_supported", lambda: False)
+_has_avx512_bfloat16 = _private("cpu._is_avx512_bf16_supported", lambda: False)
+
+
+@cache
+def cpu_has_bfloat16_products() -> bool:
+    """Whether the CPU's own instructions multiply bf16 matrices. If gone: False, so float32 is used.
+
+    oneDNN also takes bf16 on older AVX-512, where it emulates them.
+    """
+    is_emulated = torch.backends.cpu.get_cpu_capability() == "AVX512" and not _has_avx512_bfloat16()
+    return bool(_onednn_takes_bfloat16()) and not is_emulated
