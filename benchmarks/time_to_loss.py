@@ -74,4 +74,6 @@ def main():
     for peer in BASELINE, "torch Muon":
         for key in "loop", "script":
             ratios = [x[peer][key] / x["Muon"][key] for x in from_scratch]
-            target(f"Muon against {peer}, from scratch, {key}", geometric_mean(ratios), at_least=1.5)
+            target(
+                f"Muon against {peer}, from scratch, {key}", geometric_mean(ratios), at_least=1.5
+            )

@@ -43,7 +43,9 @@ def tune(problem, contender, steps):
     def loss(settings):
         key = tuple(settings.values())
         if key not in losses and len(losses) < TRIALS:
-            losses[key] = remembered(train, problem, contender, settings, steps, TUNING_SEED)["loss"]
+            losses[key] = remembered(train, problem, contender, settings, steps, TUNING_SEED)[
+                "loss"
+            ]
         return losses.get(key, math.inf)
 
     best = {"lr": PROBLEMS[problem].first_lr, **FIRST}

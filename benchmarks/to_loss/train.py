@@ -1,4 +1,4 @@
-"""One training run. As a script it takes a JSON list of `train`'s arguments, and prints its result."""
+"""One training run. As a script it takes `train`'s arguments as JSON, and prints its result."""
 
 import json
 import math

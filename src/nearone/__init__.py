@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from nearone.optim.classic import SGD as SGD
     from nearone.optim.classic import Adagrad as Adagrad
     from nearone.optim.classic import RMSprop as RMSprop
+    from nearone.optim.muon import Muon as Muon
     from nearone.optim.relatives import AdaBelief as AdaBelief
     from nearone.optim.relatives import AdaFom as AdaFom
     from nearone.optim.relatives import GenericAdam as GenericAdam
@@ -38,6 +39,7 @@ _HOMES = {
     "ScheduleFreeAdamW": "optim.schedule_free",
     "Bound": "monitor.bounds.assessment",
     "Monitor": "monitor.monitor",
+    "Muon": "optim.muon",
     "Workload": "workloads",
     "advise": "tuning.rate",
     "critical_batch_size": "tuning.batch_size.critical",

@@ -191,7 +191,7 @@ _has_avx512_bfloat16 = _private("cpu._is_avx512_bf16_supported", lambda: False)
 
 @cache
 def cpu_has_bfloat16_products() -> bool:
-    """Whether the CPU's own instructions multiply bf16 matrices. If gone: False, so float32 is used.
+    """Whether the CPU's own instructions multiply bf16 matrices. If gone: False, for float32.
 
     oneDNN also takes bf16 on older AVX-512, where it emulates them.
     """

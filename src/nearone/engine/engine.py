@@ -1,7 +1,8 @@
 """One optimizer's steps, from its groups and its state to the back ends.
 
 A step confirms the plan of the last one, or mends it, or makes a new one. Then it takes the
-gradient's norm if it clips, runs the tasks, and hands their sums to a monitor if there is one.
+gradient's norm if it clips, computes Muon's directions if there are any, runs the tasks, and hands
+their sums to a monitor if there is one.
 """
 
 import math
@@ -15,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nearone.engine import clipping, validator
+from nearone.engine import clipping, directions, validator
 from nearone.engine.groups import Configure, Group, GroupTable
 from nearone.engine.observer import Observer
 from nearone.engine.plan import Plan, States
@@ -150,15 +151,19 @@ class Engine:
         in_order = plan.sharing_memory()
         if status & validator.UNPLANNED or in_order != self._in_order:
             clips = plan.groups.max_grad_norm is not None
-            self._in_order, self._step_routes = in_order, Routes(plan, in_order)
-            self._norm_routes = Routes(plan, in_order, norms=True) if clips else None
-            self._is_one_call = self._step_routes.is_one_call and not (clips or self.observer)
+            self._in_order, self._step_routes = in_order, Routes(plan, in_order, "step")
+            self._norm_routes = Routes(plan, in_order, "norms") if clips else None
+            self._directions = muon = directions.by_kind(task.direction for task in plan.tasks)
+            self._lookahead_routes = Routes(plan, in_order, "lookahead") if muon else None
+            has_more_to_do = clips or muon or self.observer
+            self._is_one_call = self._step_routes.is_one_call and not has_more_to_do
         if plan.validator:
             plan.validator.accept_moves()
         self.plan = plan
 
     def _run(self, groups: Sequence[Group], state: States, created: list[Tensor]) -> None:
         plan, step_routes, norm_routes = self.plan, self._step_routes, self._norm_routes
+        lookahead_routes = self._lookahead_routes
         assert plan is not None
         objects, norm, scale = plan.objects(groups, state), None, None
         if not plan.validator:
@@ -178,14 +183,18 @@ class Engine:
         else:
             if isinstance(scale, float):
                 plan.groups.table[:, GRADIENT_SCALE], scale = scale, None
+            if lookahead_routes:
+                lookahead_routes.run(objects, scale)
+                directions.orthogonalize_all(self._directions, gradients=objects)
             results = step_routes.run(objects, scale)
             created.clear()
             if self.observer:
                 self.observer.stepped(results, norm)
 
-        if failure := step_routes.failure or (norm_routes and norm_routes.failure):
-            self.plan = None
-            _give_up_kernel(failure)
+        for routes in step_routes, norm_routes, lookahead_routes:
+            if routes and routes.failure:
+                self.plan = None
+                _give_up_kernel(routes.failure)
         if isinstance(self.norm, Tensor):
             clipping.warn_of_skips(self._late_norms.request(self.norm))
         elif self.norm is not None:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
@@ -21,6 +21,9 @@ from nearone.kernels.torch_ops.run import Operands
 from nearone.kernels.torch_ops.sparse import run_sparse
 from nearone.torch_internals import increment_versions
 
+Purpose = Literal["norms", "lookahead", "step"]
+"""The passes of a step, in order. The first is for clipping, and the second for Muon."""
+
 
 class StalePlan(Exception):
     """The tensors are not as planned. Nothing has changed."""
@@ -30,19 +33,19 @@ class StalePlan(Exception):
 
 
 class Routes:
-    """One pass over a plan's tasks: the step itself or, with `norms`, the gradient's norm."""
+    """One pass over a plan's tasks."""
 
-    def __init__(self, plan: Plan, in_order: Collection[int], *, norms: bool = False) -> None:
+    def __init__(self, plan: Plan, in_order: Collection[int], purpose: Purpose) -> None:
         """The tasks whose indices are `in_order` share memory, and are taken one at a time."""
-        self._plan, self._groups, self._norms = plan, plan.groups, norms
+        self._plan, self._groups = plan, plan.groups
+        self._norms, self._is_step = purpose == "norms", purpose == "step"
         self.failure: KernelError | None = None
         """Why a GPU's tasks had to take torch's route in the middle of a step."""
-        tables = plan.tables
-        if norms:
-            tables = tables._replace(programs=[norm_program(x.dtypes[0]) for x in tables.programs])
+        self._programs = programs = _programs(plan, purpose)
+        tables = plan.tables._replace(programs=[programs.get(x, x) for x in plan.tables.programs])
         # They are taken in the parameters' order. One that is listed twice has one norm.
         shared = sorted(in_order, key=lambda index: plan.tasks[index].info.position)
-        if norms:
+        if self._norms:
             shared = list(
                 {id(plan.tasks[index].info.parameter): index for index in shared}.values()
             )
@@ -51,6 +54,8 @@ class Routes:
         in_torch: dict[Hashable, list[Task]] = defaultdict(list)
         for index in [*(i for i in range(len(plan.tasks)) if i not in in_order), *shared]:
             task = plan.tasks[index]
+            if task.program not in programs:
+                continue
             if task.back_end == "cpu":
                 on_cpu.append(index)
             elif index in in_order:
@@ -96,7 +101,7 @@ class Routes:
         for tasks in self._in_torch:
             results += self._run_in_torch(tasks, objects)
         del held
-        if not self._norms:
+        if self._is_step:
             self.tell_autograd(objects, status)
         return results
 
@@ -140,7 +145,7 @@ class Routes:
 
     def _run_in_torch(self, tasks: Sequence[Task], objects: Objects) -> Results:
         """The tasks share their program, their group and their device."""
-        program, group = tasks[0].program, tasks[0].info.group
+        program, group = self._programs[tasks[0].program], tasks[0].info.group
         options, scalars = self._groups.options[group], self._groups.scalars(group, tasks[0].device)
         count, operands = len(program.dtypes), []
         for task in tasks:
@@ -148,7 +153,7 @@ class Routes:
                 tensors = self._plan.tensors(task, objects)
                 operands.append(Operands(task.info.position, tensors[:count], tensors[count:]))
         if self._norms:
-            return _measure_in_torch(norm_program(program.dtypes[0]), operands)
+            return _measure_in_torch(program, operands)
         dense, results = [], []
         skips_zeros = options.ignores_zeros and not program.terms
         for each in operands:
@@ -163,6 +168,14 @@ class Routes:
             rows = torch_ops.run(program, scalars, dense, differentiable=options.differentiable)
             results.append((np.array([each.position for each in dense]), rows))
         return results
+
+
+def _programs(plan: Plan, purpose: Purpose) -> dict[Program, Program]:
+    """What the pass runs in place of each step's program. It leaves the other tasks out."""
+    if purpose == "lookahead":
+        return {task.program: task.direction.lookahead for task in plan.tasks if task.direction}
+    steps = plan.tables.programs
+    return {x: norm_program(x.dtypes[0]) if purpose == "norms" else x for x in steps}
 
 
 def _measure_in_torch(program: Program, operands: Sequence[Operands]) -> Results:

@@ -12,12 +12,14 @@ from nearone.kernels.program import Program, working_dtype
 from nearone.kernels.reductions import SUM, Reduction
 from nearone.rules import Buffer, Counter, Moments, Rule, State, Step, Update, xp
 from nearone.rules.base import bias_correction
+from nearone.rules.muon import Muon
 from nearone.rules.xp import Array, Value
 
 Decay = Literal["none", "coupled", "decoupled"]
 Average = Literal["none", "ema_decay", "ema_power"]
 AVERAGE = "ema"
 """The key of the averaged weights in a parameter's state."""
+_HALF_WAY = 2**31  # as noise, it rounds to the nearest
 
 
 @dataclass(frozen=True)
@@ -99,25 +101,37 @@ class Statistics(Hashable, Protocol):
     def observe(self, traced: TracedStep, buffers: Mapping[str, Array]) -> Observation: ...
 
 
-@cache
-def _step_program(
-    options: StepOptions, dtypes: tuple[torch.dtype, ...], statistics: Statistics | None
-) -> Program:
-    """Its vectors are the gradient, the weights, the state's buffers and the statistics' own."""
+def _inputs(
+    options: StepOptions, dtypes: Sequence[torch.dtype]
+) -> tuple[Array, State, Step, list[Value]]:
+    """The gradient, the state and the step as a rule takes them, and the vectors that are left."""
     gradient, weights, *others = (
         Value("vector", "float" if dtype.is_floating_point else "int", label=i)
         for i, dtype in enumerate(dtypes)
     )
     state = dict(zip(options.buffers, others, strict=False))
     state |= {key: Value("counter", "float", label=i) for i, key in enumerate(options.counters)}
-    state["step"] += 1.0
-    step = Step(weights=weights, t=state["step"], has_tiny_eps=options.has_tiny_eps)
+    step = Step(weights=weights, t=state["step"] + 1.0, has_tiny_eps=options.has_tiny_eps)
     vars(step).update({x: Value("scalar", "float", label=i) for i, x in enumerate(options.scalars)})
     step.lr = options.rule.rate(step)
+    others = others[len(options.buffers) :]
+    if isinstance(options.rule, Muon):
+        step.direction = others.pop(0)
 
     g = gradient * step.gradient_scale if options.clips else gradient
     g = -g if options.maximize else g
     g = g + step.weight_decay * weights if options.decay == "coupled" else g
+    return g, state, step, others
+
+
+@cache
+def _step_program(
+    options: StepOptions, dtypes: tuple[torch.dtype, ...], statistics: Statistics | None
+) -> Program:
+    """Its vectors are the gradient, the weights, the state's buffers, Muon's direction and the
+    statistics' own."""
+    g, state, step, others = _inputs(options, dtypes)
+    weights, state["step"] = step.weights, step.t
     if options.packed:
         update = _update_packed(options.rule, options.packed, g, state, step)
     else:
@@ -136,7 +150,7 @@ def _step_program(
 
     observation = Observation({}, (), ())
     if statistics:
-        own = dict(zip(statistics.buffers, others[len(options.buffers) :], strict=True))
+        own = dict(zip(statistics.buffers, others, strict=True))
         traced = TracedStep(weights, stores[1], g, update, step, decay)
         observation = statistics.observe(traced, own)
         stores |= {own[name].label: value for name, value in observation.stores.items()}
@@ -188,6 +202,21 @@ def _rounded(
     if dtypes[1].itemsize == 2:  # a NaN anywhere reaches the weight, where it must show
         stores[1] = xp.where(exact[1] == exact[1], stores[1], exact[1])
     return stores
+
+
+@cache
+def lookahead_program(options: StepOptions, dtypes: tuple[torch.dtype, ...]) -> Program:
+    """On the step's tensors, it fills the direction with what Muon is to orthogonalize.
+
+    Nothing else changes, so a step that fails after this has not begun.
+    """
+    assert isinstance(options.rule, Muon)
+    g, state, step, _ = _inputs(options, dtypes)
+    value, vector = options.rule.lookahead(g, state, step), step.direction.label
+    if dtypes[vector] == torch.bfloat16:
+        nearest = rounding.round_stochastically(value, torch.bfloat16, _HALF_WAY)
+        value = xp.where(value == value, nearest, value)
+    return Program(dtypes, {vector: value}, counters=[state[key] for key in options.counters])
 
 
 @cache

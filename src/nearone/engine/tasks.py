@@ -6,13 +6,15 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from nearone.engine.directions import Direction, new_direction
 from nearone.engine.observer import Observer
 from nearone.engine.parameters import ParameterInfo
-from nearone.engine.stages import StepOptions
+from nearone.engine.stages import StepOptions, lookahead_program
 from nearone.engine.state import State, complete_state, options_for
 from nearone.kernels import layout
 from nearone.kernels.gpu import batch as gpu
 from nearone.kernels.program import VECTOR_DTYPES, Program
+from nearone.rules.muon import Muon
 from nearone.torch_internals import local
 
 BackEnd = Literal["cpu", "gpu", "torch"]
@@ -28,6 +30,8 @@ class Task(NamedTuple):
     others: Sequence[str | Tensor]
     """The program's vectors after the gradient and the weights, and then its counters. Each is a
     key of the parameter's state or, if the state does not hold it, the tensor itself."""
+    direction: Direction | None = None
+    """Only Muon has one."""
 
     def tensors(self, gradient: Tensor, weights: Tensor, state: Mapping[str, Any]) -> list[Tensor]:
         return [gradient, weights, *(state[x] if isinstance(x, str) else x for x in self.others)]
@@ -50,6 +54,7 @@ def make_task(
 ) -> NewTask:
     """It completes the parameter's `state`. `kernels` has the compiled back ends that work."""
     weights, options = local(info.parameter), options_for(info.parameter, options)
+    scratch = [new_direction(info)] if isinstance(options.rule, Muon) else []
     back_end: BackEnd = "cpu" if weights.is_cpu and "cpu" in kernels else "torch"
     if "gpu" in kernels and gpu.is_triton_device(weights.device):
         back_end = "gpu" if layout.geometry(weights).is_dense else "torch"
@@ -58,8 +63,8 @@ def make_task(
     counters = complete_state(
         state, info.parameter, options, weights.device if on_device else "cpu"
     )
-    observers = observer.buffers(info) if observer else []
-    vectors = [gradient, weights, *(local(state[key]) for key in options.buffers), *observers]
+    held = [*scratch, *(observer.buffers(info) if observer else [])]
+    vectors = [gradient, weights, *(local(state[key]) for key in options.buffers), *held]
 
     is_compiled = back_end != "torch" and not options.differentiable and kernel_takes(vectors)
     loop_layout = layout.loop_layout(vectors) if is_compiled else []
@@ -67,8 +72,11 @@ def make_task(
         back_end = "torch"
     dtypes = tuple(vector.dtype.to_real() for vector in vectors)
     program = options.program(dtypes, observer.statistics if observer else None)
-    others = [*options.buffers, *observers, *(k if k in state else x for k, x in counters.items())]
+    others = [*options.buffers, *held, *(k if k in state else x for k, x in counters.items())]
     task = Task(info, program, weights.device, back_end, others)
+    if isinstance(options.rule, Muon):
+        lookahead, settings = lookahead_program(options, dtypes), options.rule.orthogonalization
+        task = task._replace(direction=Direction(info, scratch[0], lookahead, settings))
     return NewTask(task, [*vectors, *counters.values()], loop_layout)
 
 

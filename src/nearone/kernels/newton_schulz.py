@@ -57,8 +57,7 @@ def orthogonalize(batch: Tensor, settings: Orthogonalization) -> Tensor:
 
     is_long = max(rows, columns) > _LONG * min(rows, columns)
     for run in _runs(settings.quintics, _most_gain(batch) if is_long else 0.0):
-        gain, rest = _product(_gram(x, is_tall) if gram is None else gram, run)
-        x, gram = torch.baddbmm(x, *((x, rest) if is_tall else (rest, x)), beta=gain), None
+        x, gram = _iterate(x, _gram(x, is_tall) if gram is None else gram, run, is_tall), None
 
     if settings.scaling == "rows":
         shortest = _SHORTEST_ROW * math.sqrt(min(1, columns / rows))
@@ -96,18 +95,21 @@ def _runs(quintics: Sequence[Quintic], most_gain: float) -> Iterator[list[Quinti
         yield run
 
 
-def _product(gram: Tensor, run: Sequence[Quintic]) -> tuple[float, Tensor]:
-    """The product of the run's polynomials, as a multiple of the identity and the rest.
+def _iterate(x: Tensor, gram: Tensor, run: Sequence[Quintic], is_tall: bool) -> Tensor:
+    if len(run) == 1:  # a + b A + c A² is not formed, as bf16 would round its diagonal
+        a, b, c = run[0]
+        rest = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        return torch.baddbmm(x, x, rest, beta=a) if is_tall else torch.baddbmm(x, rest, x, beta=a)
+    product = last = _polynomial(gram, run[0])
+    for quintic in run[1:]:
+        gram = torch.bmm(torch.bmm(last, gram), last)
+        last = _polynomial(gram, quintic)
+        product = torch.bmm(last, product)
+    return torch.bmm(x, product.mT) if is_tall else torch.bmm(product, x)
 
-    Added up in bf16, the first would round the second's diagonal away.
-    """
-    a, b, c = run[0]
-    gain = a
-    rest = last = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-    for next_a, b, c in run[1:]:
-        half = torch.baddbmm(gram, last, gram, beta=a)
-        gram = torch.baddbmm(half, half, last, beta=a)
-        a, last = next_a, torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        rest = torch.baddbmm(rest, last, rest, beta=a).add_(last, alpha=gain)
-        gain *= a
-    return gain, rest
+
+def _polynomial(gram: Tensor, quintic: Quintic) -> Tensor:
+    a, b, c = quintic
+    result = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+    result.diagonal(0, 1, 2).add_(a)
+    return result

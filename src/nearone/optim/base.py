@@ -62,8 +62,12 @@ class Optimizer(torch.optim.Optimizer):
         """The rule for a copy of a group, whose values have been checked."""
         raise NotImplementedError
 
+    def _values(self, group: Group) -> Group:
+        """A checked copy of a group's settings, to which a subclass can add what it implies."""
+        return checks.checked(group, self.defaults)
+
     def _configure(self, group: Group) -> GroupConfig:
-        values = checks.checked(group, self.defaults)
+        values = self._values(group)
         for name in KEYWORD_DEFAULTS.keys() - self.keywords:
             if values[name] != KEYWORD_DEFAULTS[name]:
                 raise ValueError(f"{type(self).__name__} has no use for {name}; remove it.")
