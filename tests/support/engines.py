@@ -2,7 +2,8 @@
 
 import copy
 import sys
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -115,6 +116,69 @@ def counting(module, name):
         setattr(module, name, original)
 
 
+def fail_in_a_window(path):
+    """A NaN at step 399 and an error after step 400. Returns how many gathers there were."""
+    model = DistributedDataParallel(nn.Linear(3, 3))
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), nearone.Adam, lr=0.01)
+    monitor = nearone.Monitor(optimizer, path, model=model.module)
+    with counting(dist, "all_gather") as calls, suppress(OSError), monitor:
+        for step in range(1, 401):
+            optimizer.zero_grad()
+            model(torch.full((3,), torch.nan if step == 399 else 1.0)).sum().backward()
+            optimizer.step()
+            monitor.log(loss=step)
+            if step == 100 and dist.get_rank() == 0:  # a kill here would lose no rate
+                while len(nearone.load_run(path).steps.get("loss", ())) < 100:
+                    time.sleep(0.05)
+        raise OSError
+    return len(calls)
+
+
+def clipped_norm_without_a_monitor():
+    model = nn.Linear(2, 2)
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), nearone.SGD, max_grad_norm=1.0)
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    return optimizer.optim.grad_norm.item()
+
+
+def packed_checkpoint(engine, folder=None):
+    """Packed moments and an average: converted from float32 after some steps, or else loaded."""
+    training = Training(engine, dtype=torch.float32)
+    model, plain = training.model, training.optimizer
+    optimizer = nearone.Adam(model.parameters(), state_dtype="packed", ema_decay=0.5)
+    if folder:
+        weights, state = get_state_dict(model, optimizer)
+        dcp.load({"model": weights, "optimizer": state}, checkpoint_id=folder)
+        set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
+    else:
+        training.train(range(2))
+        saved = plain.state_dict()
+        saved["param_groups"] = optimizer.state_dict()["param_groups"]
+        for own in saved["state"].values():
+            own["exp_avg"] *= 1e3  # so that each shard alone would choose another unit
+            del own["max_corrected_exp_avg_sq"]
+        for index, parameter in enumerate(model.parameters()):
+            saved["state"][index]["ema"] = parameter.detach() / 2
+        optimizer.load_state_dict(saved)
+        for parameter in model.parameters():  # the matrices stay as they were converted
+            parameter.grad = parameter.grad if parameter.dim() == 1 else None
+        optimizer.step()
+        optimizer.step()
+    with optimizer.averaged():
+        averaged = list(map(whole, model.parameters()))
+    moments = optimizer.unpacked_state_dict()["state"]
+    keys = "exp_avg", "exp_avg_sq"
+    contents = {
+        "averaged": averaged,
+        "weights": list(map(whole, model.parameters())),
+        "moments": [whole(moments[index][key]) for index in sorted(moments) for key in keys],
+    }
+    return dict(
+        zip(["model", "optimizer"], get_state_dict(model, optimizer), strict=True)
+    ), contents
+
+
 def main(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
     results = {}
@@ -143,6 +207,12 @@ def main(rank, folder):
             second.optimizer.load_state_dict(copy.deepcopy(first.optimizer.state_dict()))
     second.monitor.load_state_dict(first.monitor.state_dict())
     results["zero", "resumed"] = second.train(range(SAVED_AT, STEPS)).outcome()
+
+    results["gathers of a failing run"] = fail_in_a_window(folder / "failed")
+    results["zero's norm"] = clipped_norm_without_a_monitor()
+    saved, results["packed"] = packed_checkpoint("fsdp")
+    dcp.save(saved, checkpoint_id=folder / "packed-checkpoint")
+    results["packed", "resharded"] = packed_checkpoint("tensor", folder / "packed-checkpoint")[1]
 
     results["bfloat16"] = Training("ddp", dtype=torch.bfloat16).train(range(STEPS)).outcome()
     old_style = FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu"))

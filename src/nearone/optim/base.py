@@ -125,13 +125,14 @@ class Optimizer(torch.optim.Optimizer):
     @untraced
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As in torch, less its marker for an idle profiler, which costs a small model's step."""
-        if not set_to_none or is_profiling():
-            without_dynamo(_Torch.zero_grad)(self, set_to_none)
-            return
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    parameter.grad = None
+        with self.engine.lock:  # torch can crash if one thread reads a `.grad` that another drops
+            if not set_to_none or is_profiling():
+                without_dynamo(_Torch.zero_grad)(self, set_to_none)
+                return
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    if parameter.grad is not None:
+                        parameter.grad = None
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -182,6 +183,11 @@ class Optimizer(torch.optim.Optimizer):
         finally:
             with self.engine.lock, DeferredSignals():
                 undo.close()
+
+    @property
+    def has_average(self) -> bool:
+        """Whether it keeps averaged weights, for `averaged()` and `keep_average()`."""
+        return self._keeps_ema()
 
     def keep_average(self) -> None:
         """Put the averaged weights into the parameters for good, as at the end of training."""

@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from nearone.record import belongs_to_record
-from nearone.report.charts import Chart, Label
-from nearone.report.text import printable
+from nearone.report.charts import FAINT, Chart, Label
+from nearone.report.text import bullet, printable, wrapped
 
-# Keeps a page under 10 MB: Plotly's code takes 5 MB, and a point about 25 bytes.
-_POINTS_PER_PAGE = 120_000
-_MAX_POINTS_PER_LINE, _MIN_POINTS_PER_LINE = 2000, 16
+_LABELS = {
+    "exact": "computed from the run itself",
+    "thinned": "only some of the run's values",
+    "bound": "holds under its stated conditions",
+    "estimate": "no guarantee",
+}
 # An earlier page is recognised by this text near its start.
 _SIGNATURE, _HEAD_BYTES = b"nearone</title>", 2**20
 
@@ -24,22 +27,36 @@ class Note:
 
     text: str
     alarming: bool = False
+    title: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.title}. {self.text}" if self.title else self.text
 
 
 @dataclass(frozen=True)
-class Overview:
-    """The box at the top of a page. A page on several runs has one for each."""
+class Card:
+    """The box at the top of a page, with the answer that the reader came for."""
 
-    label: str
-    colour: str
+    name: str
     description: str
-    notes: Sequence[Note]
+    headline: str
+    lead: str = ""
+    notes: Sequence[Note] = ()
+    colour: str = FAINT
+    tone: str = ""  # a verdict, which colours the headline
+    code: str = ""
+
+    def __str__(self) -> str:
+        lines = [printable(f"{self.name}: {self.description}")]
+        lines += [wrapped(text, "  ", "  ") for text in (f"{self.headline}.", self.lead) if text]
+        lines += [bullet(str(note), note.alarming, indent="  ") for note in self.notes]
+        return "\n".join(lines)
 
 
 @dataclass
 class Table:
     title: str
-    label: Label
+    label: Label | None
     header: list[str]
     rows: list[list[str]]
     folded: bool = False
@@ -51,6 +68,7 @@ class Section:
     introduction: str
     charts: list[Chart]
     tables: list[Table] = field(default_factory=list)
+    notes: Sequence[Note] = ()  # shown under the charts
 
 
 def check_destination(path: str | os.PathLike[str]) -> None:
@@ -69,22 +87,27 @@ def check_destination(path: str | os.PathLike[str]) -> None:
 
 def write_page(
     heading: str,
-    overviews: Sequence[Overview],
+    cards: Sequence[Card],
     sections: Sequence[Section],
     path: str | os.PathLike[str],
+    refresh: float | None = None,
 ) -> None:
-    """Charts, tables and sections with nothing to show are left out."""
-    import jinja2
+    """What has nothing to show is left out. The open page reloads after `refresh` seconds."""
     from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
 
     check_destination(path)
     for section in sections:
-        section.charts = [chart for chart in section.charts if chart.weight]
+        section.charts = [chart for chart in section.charts if not chart.is_empty]
         section.tables = [table for table in section.tables if table.rows]
-    shown = [section for section in sections if section.charts or section.tables]
-    charts = [chart for section in shown for chart in section.charts]
-    share = _POINTS_PER_PAGE // max(sum(chart.weight for chart in charts), 1)
-    points = min(max(share, _MIN_POINTS_PER_LINE), _MAX_POINTS_PER_LINE)
+    shown = [section for section in sections if section.charts or section.tables or section.notes]
+    parts = {"heading": heading, "cards": cards, "sections": shown, "labels": _LABELS}
+    page = render("page.html", **parts, refresh=refresh, plotly=get_plotlyjs())
+    _write_atomically(Path(path), page)
+
+
+def render(template: str, **values: Any) -> str:
+    import jinja2
+
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("nearone.report", "assets"),
         autoescape=True,
@@ -92,12 +115,24 @@ def write_page(
         undefined=jinja2.StrictUndefined,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    page = environment.get_template("page.html").render(
-        heading=heading, overviews=overviews, sections=shown, points=points, plotly=get_plotlyjs()
-    )
+    return environment.get_template(template).render(values)
+
+
+def _write_atomically(path: Path, text: str) -> None:
+    """A browser that reloads meanwhile gets the old page or the new one, and never half of one."""
+    if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
+        path.write_text(text, encoding="utf-8")
+        return
+    path = path.resolve()
     with suppress(FileExistsError):  # if that is a file, the write's error says so more clearly
-        Path(path).parent.mkdir(parents=True)
-    Path(path).write_text(page, encoding="utf-8")
+        path.parent.mkdir(parents=True)
+    partial = path.with_name(f".nearone-{os.getpid()}.html")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
 
 
 def _spell_out(value: Any) -> Any:
