@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from support import engines
+from support import engines, muon_ranks
 from support.engines import SAVED_AT, STEPS, WINDOW, Training, resumed
 
 import nearone
@@ -119,3 +119,12 @@ def test_packed_moments_and_the_average_reshard_exactly(ranks, folder):
     for results in ranks:
         for other in alone, results["packed", "resharded"]:
             torch.testing.assert_close(other, results["packed"], rtol=0, atol=0)
+
+
+def test_muon_on_two_ranks_equals_one(ranks):
+    first, second = (results["muon"] for results in ranks)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    alone = muon_ranks.trained()
+    for engine in muon_ranks.ENGINES:
+        torch.testing.assert_close(first[engine], alone, rtol=0, atol=1e-10)
+    torch.testing.assert_close(first["fsdp", 32], first["ddp", 32], rtol=0, atol=1e-3)

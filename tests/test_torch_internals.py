@@ -64,6 +64,12 @@ def test_node_count_follows_autograd(monkeypatch):
     assert without(monkeypatch, torch._C._autograd, "_get_sequence_nr").autograd_node_count() == 0
 
 
+def test_bfloat16_products_need_the_cpus_own_instructions(monkeypatch):
+    module = without(monkeypatch, torch.cpu, "_is_avx512_bf16_supported")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    assert not module.cpu_has_bfloat16_products()
+
+
 def test_batch_norms_are_known(monkeypatch):
     for module in torch_internals, without(monkeypatch, torch.nn.modules.batchnorm, "_BatchNorm"):
         assert isinstance(torch.nn.BatchNorm2d(1), module.BATCH_NORMS)

@@ -13,7 +13,8 @@ import nearone
 def test_every_public_optimizer_is_under_contract():
     public = [getattr(nearone, name) for name in nearone.__all__]
     classes = {x for x in public if isinstance(x, type) and issubclass(x, torch.optim.Optimizer)}
-    assert classes == {variant.cls for variant in VARIANTS}
+    # Muon takes only matrices and is not elementwise, so it has its own suite in tests/muon.
+    assert classes == {nearone.Muon, *(variant.cls for variant in VARIANTS)}
 
 
 def test_signature_and_defaults_are_torchs(drop_in):

@@ -13,7 +13,7 @@ import tempfile
 import torch
 import triton
 from support.pairs import parameters, set_gradients
-from support.variants import VARIANTS
+from support.variants import VARIANTS, Variant
 from triton.backends.compiler import GPUTarget
 
 import nearone
@@ -21,12 +21,12 @@ from nearone.engine import routes
 from nearone.kernels.gpu import batch as gpu
 from nearone.kernels.gpu.compile import ARGUMENTS, OPTIONS
 
-BY_NAME = {variant.name: variant for variant in VARIANTS}
+BY_NAME = {variant.name: variant for variant in [*VARIANTS, Variant("muon", nearone.Muon)]}
 
 
 def kernels_of(variant, dtype, level, **keywords):
     """Take a step with the launch left out, to see which kernels it would run."""
-    params, kernels = parameters([(8,), (8,)], getattr(torch, dtype)), []
+    params, kernels = parameters([(2, 4), (2, 4)], getattr(torch, dtype)), []
 
     gpu.is_triton_device, routes.check_once = lambda _: True, lambda *_: None
     gpu.GpuBatch._launch = lambda batch, name, _: kernels.append(getattr(batch.kernels, name))

@@ -24,6 +24,7 @@ FEATURES = [
 ]
 CASES = [(sm, feature) for sm in (80, 90) for feature in FEATURES]
 CASES += [(90, case(variant.name)) for variant in VARIANTS if variant.name != "adamw"]
+CASES += [(90, case("muon", max_grad_norm=1.0))]
 
 
 def test_kernels_compile_with_wide_accesses_exact_arithmetic_and_no_spills(tmp_path):

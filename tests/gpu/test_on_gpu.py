@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from support.muon import distance
 from support.pairs import assert_near, assert_same, parameters, set_gradients, snapshot, train
 from torch.nn import Parameter
 
@@ -111,3 +112,16 @@ def test_offsets_past_2_to_the_31():
     p.grad = torch.ones_like(p)
     nearone.SGD([p], lr=0.5).step()
     assert p.min() == p.max() == -0.5
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 0.05)])
+def test_muon_agrees_with_the_cpu_and_never_waits(dtype, tolerance, eager_positions):
+    theirs = parameters([(64, 200), (64, 200), (200, 64), (48, 48)], dtype)
+    ours = [Parameter(p.detach().cuda()) for p in theirs]
+    for params in ours, theirs:
+        optimizer = nearone.Muon(params, lr=1.0, weight_decay=1.0, max_grad_norm=10.0)
+        train(optimizer, range(3))
+        with host_never_waits():
+            optimizer.step()
+    assert not eager_positions
+    assert max(map(distance, on_host(ours), theirs)) < tolerance

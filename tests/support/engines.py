@@ -4,6 +4,7 @@ import copy
 import sys
 import time
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -220,6 +221,7 @@ def main(rank, folder):
         nearone.Adam(old_style.parameters(), max_grad_norm=1.0).step()
     except ValueError as error:
         results["fsdp1"] = str(error)
+    results["muon"] = import_module("muon_ranks").on_two_ranks()  # it lies beside this script
     torch.save(results, folder / f"rank{rank}.pt")
     dist.destroy_process_group()
 

@@ -7,6 +7,7 @@ long X it is cheaper to iterate on A, and to multiply X once by the product of t
 import math
 from collections.abc import Iterator, Sequence
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -78,8 +79,8 @@ def _gram(x: Tensor, is_tall: bool) -> Tensor:
 
 def _most_gain(batch: Tensor) -> float:
     """`set_float32_matmul_precision` can take digits from float32's products."""
-    products = torch.backends.mkldnn.matmul if batch.is_cpu else torch.backends.cuda.matmul
-    is_rounded = batch.dtype == torch.float32 and products.fp32_precision not in ("none", "ieee")
+    library: Any = torch.backends.mkldnn if batch.is_cpu else torch.backends.cuda
+    is_rounded = batch.dtype == torch.float32 and library.matmul.fp32_precision in ("tf32", "bf16")
     return _MOST_GAIN[torch.bfloat16 if is_rounded else batch.dtype]
 
 

@@ -101,7 +101,8 @@ def _is_vector(parameter: Tensor) -> bool:
 
 def _output_layer(model: nn.Module) -> set[Tensor]:
     """The heads that the model declares or names. If it has none, its last layer with a weight."""
-    if heads := {parameter for head in _heads(model) for parameter in head.parameters()}:
+    heads: set[Tensor] = {parameter for head in _heads(model) for parameter in head.parameters()}
+    if heads:
         return heads
     weights = [
         parameter
