@@ -46,7 +46,7 @@ def backend(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def _kernels_start_working(monkeypatch):
     """A back end that fails is given up for the whole process."""
-    monkeypatch.setattr(engine, "working_kernels", {"cpu", "gpu"})
+    monkeypatch.setattr(engine, "usable_back_ends", {"cpu", "gpu"})
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """Every private API of torch's that nearone uses, each with what happens when it is gone.
 
-A name is looked up once, at import. `tests/test_torch_internals.py` removes each in turn.
+`tests/test_torch_internals.py` checks what is assumed of them, and takes them away.
 """
 
 import ctypes

@@ -174,7 +174,7 @@ def test_autocast_and_inference_mode_change_nothing():
     train(plain, range(3))
     with torch.autocast("cpu"):
         train(other, [0])
-    other.engine.plan = None
+    other.engine.drop_plan()
     with torch.inference_mode():
         train(other, [1])
     train(other, [2])

@@ -100,7 +100,7 @@ def run(cls, step, seed):
 
 
 def step_with_a_new_plan(optimizer):
-    optimizer.engine.plan = None
+    optimizer.engine.drop_plan()
     optimizer.step()
 
 

@@ -1,7 +1,9 @@
 """A monitor and its record across exits, forks and signals."""
 
+import gc
 import signal
 import threading
+import weakref
 
 import pytest
 import torch
@@ -209,3 +211,40 @@ def test_records_thread_leaves_a_gpus_tensors_to_the_training_thread(tmp_path, m
             threading.Event().wait(0.05)
         assert len(nearone.load_run(tmp_path).steps["step"]) >= 3
     assert fetchers == {threading.main_thread()}
+
+
+def test_deferring_signals_keeps_native_handlers_and_ends_in_a_forked_child(tmp_path):
+    script = """
+        import faulthandler
+        from nearone.engine.signals import DeferredSignals
+        heard, dump = [], open(sys.argv[1], "w")
+        signal.signal(signal.SIGUSR1, lambda *_: heard.append(1))
+        faulthandler.register(signal.SIGUSR1, file=dump, chain=True)
+        p = torch.zeros(3)
+        p.grad = torch.ones(3)
+        nearone.Adam([p], max_grad_norm=1.0).step()
+        signal.raise_signal(signal.SIGUSR1)
+        assert heard == [1] and os.path.getsize(sys.argv[1]) > 0
+
+        def fork():
+            if not (child := os.fork()):
+                signal.raise_signal(signal.SIGUSR1)
+                os._exit(int(heard != [1, 1]))
+            heard.append(os.waitpid(child, 0)[1])
+
+        with DeferredSignals():
+            (thread := threading.Thread(target=fork)).start()
+            thread.join()
+        assert heard == [1, 0]
+    """
+    run_script(script, tmp_path / "dump")
+
+
+def test_closed_monitors_buffers_are_freed_with_it():
+    monitor = nearone.Monitor(optimizer := nearone.Adam(parameters()), level="full")
+    train(optimizer, range(2))
+    buffer = weakref.ref(monitor._buffers.by_position[0]["anchor"])
+    monitor.close()
+    del monitor
+    gc.collect()
+    assert buffer() is None

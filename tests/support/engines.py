@@ -65,7 +65,7 @@ class Training:
             self.optimizer.zero_grad()
             nn.functional.mse_loss(self.wrapped(batch[:, :5]), batch[:, 5:]).backward()
             if step == 4 and self.splits_batch and dist.get_rank() == 1:
-                getattr(self.optimizer, "optim", self.optimizer).engine.plan = None  # replans alone
+                getattr(self.optimizer, "optim", self.optimizer).engine.drop_plan()  # replans alone
             with counting(dist, "all_gather") as calls:
                 self.optimizer.step()
             self.monitor.log(loss=step)

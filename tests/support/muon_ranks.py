@@ -49,7 +49,7 @@ def trained(engine=None, dtype=torch.float64):
         optimizer.zero_grad()
         nn.functional.mse_loss(model(batch[:, :6]), batch[:, 6:]).backward()
         if engine and step == 2 and dist.get_rank() == 1:
-            getattr(optimizer, "optim", optimizer).engine.plan = None  # it replans alone
+            getattr(optimizer, "optim", optimizer).engine.drop_plan()  # it replans alone
         optimizer.step()
         if engine == "fsdp" and step == 3:
             optimizer = reloaded(model, optimizer)

@@ -1,6 +1,6 @@
 """One optimizer's steps, from its groups and its state to the back ends.
 
-A step confirms the plan of the last one, or mends it, or makes a new one. Then it takes the
+A step confirms the plan of the last one, or updates it, or makes a new one. Then it takes the
 gradient's norm if it clips, computes Muon's directions if there are any, runs the tasks, and hands
 their sums to a monitor if there is one.
 """
@@ -11,6 +11,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,16 +20,17 @@ from torch import Tensor
 from nearone.engine import clipping, directions, validator
 from nearone.engine.groups import Configure, Group, GroupTable
 from nearone.engine.observer import Observer
-from nearone.engine.plan import Plan, States
+from nearone.engine.plan import Objects, Plan, States
 from nearone.engine.routes import Routes, StalePlan
 from nearone.engine.sharding import GivenParameters, Sharding, ZeroFinder, local_gradient
 from nearone.engine.signals import DeferredSignals
 from nearone.kernels.gpu.transfers import AsyncReader, is_capturing
-from nearone.kernels.program import GRADIENT_SCALE, KernelError
+from nearone.kernels.program import SCALE_COLUMN, KernelError
 from nearone.kernels.reductions import MAX
 
-working_kernels = {"cpu", "gpu"}
-"""The compiled back ends that have not failed in this process. The GPU's needs the CPU's check."""
+usable_back_ends = {"cpu", "gpu"}
+"""The compiled back ends that have not failed in this process. The GPU's also needs the validator,
+which is compiled for the CPU."""
 _ATTEMPTS = 5
 _engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
@@ -43,46 +45,67 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_locks)
 
 
+class _Passes(NamedTuple):
+    """A plan, and the passes over its tasks that make a step."""
+
+    plan: Plan
+    aliased: set[int]
+    """The indices of the tasks that share memory."""
+    norms: Routes | None
+    lookahead: Routes | None
+    directions: list[list[directions.Direction]]
+    step: Routes
+    is_one_call: bool
+    """Whether the CPU's kernel is all that there is to a step."""
+
+
 class Engine:
-    """It does not keep its optimizer alive."""
+    """Runs one optimizer's steps, and keeps their `Plan`. It does not keep the optimizer alive."""
 
     def __init__(self, optimizer: object, *, takes_sparse: bool) -> None:
         self.lock = threading.RLock()
         """Held by each step, checkpoint and call of the monitor, so that threads take turns."""
         self.observer: Observer | None = None
-        self.plan: Plan | None = None
         self.norm: float | Tensor | None = None
-        """The gradient's at the last step, if that clipped."""
-        self.given, self.zero_finder = GivenParameters(), ZeroFinder(optimizer)
-        self._in_order: set[int] = set()
+        """The gradient's norm at the last step, before clipping. None without `max_grad_norm`."""
+        self.given_parameters, self.zero_finder = GivenParameters(), ZeroFinder(optimizer)
+        self._passes: _Passes | None = None
         self._takes_sparse, self._late_norms = takes_sparse, AsyncReader()
         _engines.add(self)
 
-    def observe(self, observer: Observer | None) -> None:
+    @property
+    def plan(self) -> Plan | None:
+        return self._passes and self._passes.plan
+
+    def drop_plan(self) -> None:
+        """The next step makes a new one. The tensors that only the plan held are freed now."""
+        self._passes = None
+
+    def set_observer(self, observer: Observer | None) -> None:
         """Take the observer's sums, with its current buffers, from the next step on."""
         with self.lock:
-            self.observer, self.plan = observer, None
+            self.observer, self._passes = observer, None
 
     def step(self, groups: Sequence[Group], state: States, configure: Configure) -> None:
         with self.lock:
-            plan = self.plan
-            if plan and not plan.groups.refresh(groups, configure):
-                plan = self.plan = None
+            passes = self._passes
+            if passes and not passes.plan.groups.refresh(groups, configure):
+                passes = self._passes = None
             # The usual step is one native call, which no signal can interrupt.
-            if plan and self._is_one_call and not any(plan.groups.tensors):
-                objects = plan.objects(groups, state)
-                status = self._step_routes.validate_and_run_cpu(objects)
+            if passes and passes.is_one_call and not any(passes.plan.groups.tensors):
+                objects = passes.plan.objects(groups, state)
+                status = passes.step.validate_and_run_cpu(objects)
                 if not status & validator.STALE:
-                    self._step_routes.tell_autograd(objects, status)
+                    passes.step.bump_version_counters(objects, status)
                     return
             with DeferredSignals():
                 if self.observer and not state and only_creates_state(groups, self.zero_finder):
                     observer = self.observer
-                    self.observe(None)
+                    self.set_observer(None)
                     try:
                         self._plan_and_run(groups, state, configure)
                     finally:
-                        self.observe(observer)
+                        self.set_observer(observer)
                 else:
                     self._plan_and_run(groups, state, configure)
 
@@ -92,13 +115,16 @@ class Engine:
         status = 0
         for attempt in range(_ATTEMPTS + 1):
             try:
-                if self.plan is None:
+                if self._passes is None:
                     # If other threads keep changing the tensors, torch operations need no check.
-                    kernels = frozenset(working_kernels if attempt < _ATTEMPTS else ())
-                    self._new_plan(groups, state, configure, kernels, created)
+                    back_ends = frozenset(usable_back_ends if attempt < _ATTEMPTS else ())
+                    plan = self._new_plan(groups, state, configure, back_ends)
+                    passes = self._update_plan(plan, state, validator.NEW_GRADIENT, created)
                 elif status:
-                    self._mend_plan(self.plan, state, status, created)
-                self._run(groups, state, created)
+                    passes = self._update_plan(self._passes.plan, state, status, created)
+                else:
+                    passes = self._passes
+                self._run(passes, passes.plan.objects(groups, state), state, created)
                 return
             except StalePlan as stale:
                 status = stale.status
@@ -114,7 +140,7 @@ class Engine:
         raise AssertionError("A plan without kernels cannot be stale.")
 
     def _discard_plan(self, state: States, created: list[Tensor]) -> None:
-        self.plan = None
+        self._passes = None
         while created:
             state.pop(created.pop(), None)
 
@@ -123,54 +149,54 @@ class Engine:
         groups: Sequence[Group],
         state: States,
         configure: Configure,
-        kernels: frozenset[str],
-        created: list[Tensor],
-    ) -> None:
+        back_ends: frozenset[str],
+    ) -> Plan:
         self.zero_finder.stop()
         table = GroupTable(groups, configure)
         if self.observer or table.max_grad_norm is not None:
-            self.given.refuse_hidden_shards(
-                groups, "a monitor" if self.observer else "max_grad_norm"
-            )
-        plan = Plan(groups, state, table, self.observer, kernels)
+            needs_all = "a monitor" if self.observer else "max_grad_norm"
+            self.given_parameters.refuse_hidden_shards(groups, needs_all)
+        plan = Plan(groups, state, table, self.observer, back_ends)
         self._sharding = Sharding(plan.parameters, self.zero_finder.zero)
         if self.observer:
             self.observer.planning(plan.infos, table)
-        self._mend_plan(plan, state, validator.UNPLANNED, created)
+        return plan
 
-    def _mend_plan(self, plan: Plan, state: States, status: int, created: list[Tensor]) -> None:
-        """Take in new gradients and moved weights. After an error there is no plan."""
-        self.plan = None
+    def _update_plan(
+        self, plan: Plan, state: States, status: int, created: list[Tensor]
+    ) -> _Passes:
+        """Take in first gradients and moved weights. After an error there is no plan."""
+        passes, self._passes = self._passes, None
         if any(map(is_capturing, plan.parameters[:1])):
             raise RuntimeError(
                 "The optimizer cannot set itself up inside a CUDA graph's capture. Take one "
                 "ordinary step first, with the same tensors and settings."
             )
-        if status & validator.UNPLANNED:
+        if status & validator.NEW_GRADIENT:
             plan.add_tasks(state, takes_sparse=self._takes_sparse, created=created)
-        in_order = plan.sharing_memory()
-        if status & validator.UNPLANNED or in_order != self._in_order:
-            clips = plan.groups.max_grad_norm is not None
-            self._in_order, self._step_routes = in_order, Routes(plan, in_order, "step")
-            self._norm_routes = Routes(plan, in_order, "norms") if clips else None
-            self._directions = muon = directions.by_kind(task.direction for task in plan.tasks)
-            self._lookahead_routes = Routes(plan, in_order, "lookahead") if muon else None
-            has_more_to_do = clips or muon or self.observer
-            self._is_one_call = self._step_routes.is_one_call and not has_more_to_do
-        if plan.validator:
+        aliased = plan.aliased_tasks()
+        if not passes or status & validator.NEW_GRADIENT or aliased != passes.aliased:
+            step, clips = Routes(plan, aliased, "step"), plan.groups.max_grad_norm is not None
+            muon = directions.by_kind(task.direction for task in plan.tasks)
+            passes = _Passes(
+                plan,
+                aliased,
+                norms=Routes(plan, aliased, "norms") if clips else None,
+                lookahead=Routes(plan, aliased, "lookahead") if muon else None,
+                directions=muon,
+                step=step,
+                is_one_call=step.is_one_call and not (clips or muon or self.observer),
+            )
+        if plan.validator:  # without one, a plan serves for a single step
             plan.validator.accept_moves()
-        self.plan = plan
+            self._passes = passes
+        return passes
 
-    def _run(self, groups: Sequence[Group], state: States, created: list[Tensor]) -> None:
-        plan, step_routes, norm_routes = self.plan, self._step_routes, self._norm_routes
-        lookahead_routes = self._lookahead_routes
-        assert plan is not None
-        objects, norm, scale = plan.objects(groups, state), None, None
-        if not plan.validator:
-            self.plan = None
-        if norm_routes and plan.groups.max_grad_norm is not None:
-            squares = norm_routes.run(objects)
-            stays_on_gpu = norm_routes.is_on_one_gpu and not norm_routes.failure
+    def _run(self, passes: _Passes, objects: Objects, state: States, created: list[Tensor]) -> None:
+        plan, norm, scale = passes.plan, None, None
+        if passes.norms and plan.groups.max_grad_norm is not None:
+            squares = passes.norms.run(objects)
+            stays_on_gpu = passes.norms.is_on_one_gpu and not passes.norms.failure
             norm = clipping.total_norm(squares, self._sharding, stays_on_gpu=stays_on_gpu)
             scale = clipping.gradient_scale(norm.total, plan.groups.max_grad_norm)
         self.norm = norm and norm.total
@@ -182,18 +208,18 @@ class Engine:
                 self.observer.skipped(objects[: len(plan.parameters)])
         else:
             if isinstance(scale, float):
-                plan.groups.table[:, GRADIENT_SCALE], scale = scale, None
-            if lookahead_routes:
-                lookahead_routes.run(objects, scale)
-                directions.orthogonalize_all(self._directions, gradients=objects)
-            results = step_routes.run(objects, scale)
+                plan.groups.table[:, SCALE_COLUMN], scale = scale, None
+            if passes.lookahead:
+                passes.lookahead.run(objects, scale)
+                directions.orthogonalize_all(passes.directions, gradients=objects)
+            results = passes.step.run(objects, scale)
             created.clear()
             if self.observer:
                 self.observer.stepped(results, norm)
 
-        for routes in step_routes, norm_routes, lookahead_routes:
+        for routes in passes.step, passes.norms, passes.lookahead:
             if routes and routes.failure:
-                self.plan = None
+                self._passes = None
                 _give_up_kernel(routes.failure)
         if isinstance(self.norm, Tensor):
             clipping.warn_of_skips(self._late_norms.request(self.norm))
@@ -202,8 +228,8 @@ class Engine:
 
 
 def _give_up_kernel(error: KernelError) -> None:
-    if error.back_end in working_kernels:
-        working_kernels.difference_update({error.back_end, "gpu"})
+    if error.back_end in usable_back_ends:
+        usable_back_ends.difference_update({error.back_end, "gpu"})
         message = f"nearone: stepping with slower torch operations, since {error}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nearone.engine.stages import StepOptions
-from nearone.kernels.program import RATE
+from nearone.kernels.program import LR_COLUMN
 
 Group = dict[str, Any]
 
@@ -64,7 +64,7 @@ class GroupTable:
         row = list(config.scalars.values())
         self.tensors[index] = tensors = {i: x for i, x in enumerate(row) if isinstance(x, Tensor)}
         self.table[index, : len(row)] = [0.0 if i in tensors else x for i, x in enumerate(row)]
-        followed = ("params", "param_names", *["lr"] * (RATE not in tensors))
+        followed = ("params", "param_names", *["lr"] * (LR_COLUMN not in tensors))
         settings = (value for name, value in group.items() if name not in followed)
         self._seen[index] = {} if any(map(_can_change_in_place, settings)) else dict(group)
 
@@ -91,7 +91,7 @@ class GroupTable:
             # Most schedulers write only the rate, and do so at every step.
             lr = group.get("lr")
             if seen and (lr is not seen.get("lr") or type(lr) is not float):
-                self._take_rate(index, lr)
+                self._take_lr(index, lr)
             if len(group) != len(seen) or not all(map(is_, group.values(), seen.values())):
                 config = configure(group)
                 if (config.options, config.max_grad_norm) != (
@@ -102,12 +102,16 @@ class GroupTable:
                 self._keep(index, group, config)
         return True
 
-    def _take_rate(self, index: int, lr: Any) -> None:
+    def _take_lr(self, index: int, lr: Any) -> None:
         """An ordinary rate goes straight into the table. Any other has its group reread."""
         seen, rate = self._seen[index], lr
         if isinstance(lr, Tensor) and lr.is_cpu and lr.numel() == 1 and not lr.requires_grad:
             rate = lr.item()
-        if isinstance(rate, float) and 0 <= rate < math.inf and RATE not in self.tensors[index]:
-            self.table[index, RATE], seen["lr"] = rate, lr
-        elif lr is not seen.get("lr") or RATE not in self.tensors[index]:
+        if (
+            isinstance(rate, float)
+            and 0 <= rate < math.inf
+            and LR_COLUMN not in self.tensors[index]
+        ):
+            self.table[index, LR_COLUMN], seen["lr"] = rate, lr
+        elif lr is not seen.get("lr") or LR_COLUMN not in self.tensors[index]:
             seen.clear()

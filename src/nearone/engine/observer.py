@@ -16,7 +16,7 @@ tensor if they are on a GPU, and the next step overwrites them."""
 
 
 class Norm(NamedTuple):
-    """Of the gradient before clipping."""
+    """The gradient's norm before clipping."""
 
     total: float | Tensor
     """A tensor if it has stayed on a GPU. If that is not finite, the kernels skipped the step."""

@@ -30,7 +30,7 @@ _GRADIENT = attrgetter("grad")
 
 
 class Plan:
-    """It starts with no tasks, and gains one for each parameter that gets a gradient."""
+    """The tasks of a step and their tables, with one for each parameter that has had a gradient."""
 
     def __init__(
         self,
@@ -38,10 +38,10 @@ class Plan:
         state: States,
         table: GroupTable,
         observer: Observer | None,
-        kernels: frozenset[str],
+        back_ends: frozenset[str],
     ) -> None:
-        """Without "cpu" among the `kernels` it cannot be confirmed, and serves for one step."""
-        self.groups, self._observer, self._kernels = table, observer, kernels
+        """The validator is compiled for the CPU, so it has none unless "cpu" is a back end."""
+        self.groups, self._observer, self._back_ends = table, observer, back_ends
         self.infos = list(parameters_of(groups))
         self.parameters = [info.parameter for info in self.infos]
         self.tasks: list[Task] = []
@@ -57,7 +57,7 @@ class Plan:
         self._places: dict[int, tuple[int, int]] = {}
         """By position, where a task's weights and its state are among the objects."""
         self._state_start = (2 + self._is_indirect) * len(self.infos) + len(groups)
-        self.validator = validator.Validator(len(self.infos)) if "cpu" in kernels else None
+        self.validator = validator.Validator(len(self.infos)) if "cpu" in back_ends else None
         if self.validator:
             members = chain.from_iterable([*group["params"], None] for group in groups)
             for place, member in enumerate(members, start=len(self.infos)):
@@ -112,7 +112,7 @@ class Plan:
         for info in infos:
             own, options = state.get(info.parameter, {}), self.groups.options[info.group]
             gradient = gradients[info.position]
-            new.append(make_task(info, gradient, own, options, self._observer, self._kernels))
+            new.append(make_task(info, gradient, own, options, self._observer, self._back_ends))
             if own and info.parameter not in state:
                 state[info.parameter] = own
                 created.append(info.parameter)
@@ -168,19 +168,23 @@ class Plan:
             self.validator.commit(self.tables.addresses)
 
     def _expect(
-        self, check: validator.Validator, task: Task, models: Sequence[validator.Model], slot: int
+        self,
+        check: validator.Validator,
+        task: Task,
+        expected: Sequence[validator.Expected],
+        slot: int,
     ) -> None:
         """The tensors that the task itself holds cannot change, and need no check."""
         weights, state = self._places[task.info.position]
-        check.expect_tensor(task.info.position, None, validator.GRADIENT, slot, models[0])
-        check.expect_tensor(weights, None, validator.WEIGHTS, slot + 1, models[1])
+        check.expect_tensor(task.info.position, None, validator.GRADIENT, slot, expected[0])
+        check.expect_tensor(weights, None, validator.WEIGHTS, slot + 1, expected[1])
         if state:
             check.expect_object(state - 1, task.info.parameter)
         for index, key in enumerate(task.others, start=2):
             if isinstance(key, str):
-                check.expect_tensor(state, key, validator.STATE, slot + index, models[index])
+                check.expect_tensor(state, key, validator.STATE, slot + index, expected[index])
 
-    def sharing_memory(self) -> set[int]:
+    def aliased_tasks(self) -> set[int]:
         """The indices of the tasks that write where another does. torch steps those in order."""
         tasks, slots, lengths = self._written.reshape(-1, 3).T
         return set(tasks[layout.overlapping(self.tables.addresses[slots], lengths)].tolist())

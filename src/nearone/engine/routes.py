@@ -15,7 +15,7 @@ from nearone.engine.tasks import Task
 from nearone.kernels.cpu.batch import CpuBatch
 from nearone.kernels.gpu import batch as gpu
 from nearone.kernels.gpu.self_check import check_once
-from nearone.kernels.program import GRADIENT_SCALE, KernelError, Program
+from nearone.kernels.program import SCALE_COLUMN, KernelError, Program
 from nearone.kernels.torch_ops import run as torch_ops
 from nearone.kernels.torch_ops.run import Operands
 from nearone.kernels.torch_ops.sparse import run_sparse
@@ -35,8 +35,8 @@ class StalePlan(Exception):
 class Routes:
     """One pass over a plan's tasks."""
 
-    def __init__(self, plan: Plan, in_order: Collection[int], purpose: Purpose) -> None:
-        """The tasks whose indices are `in_order` share memory, and are taken one at a time."""
+    def __init__(self, plan: Plan, aliased: Collection[int], purpose: Purpose) -> None:
+        """The tasks whose indices are `aliased` share memory, and are taken one at a time."""
         self._plan, self._groups = plan, plan.groups
         self._norms, self._is_step = purpose == "norms", purpose == "step"
         self.failure: KernelError | None = None
@@ -44,7 +44,7 @@ class Routes:
         self._programs = programs = _programs(plan, purpose)
         tables = plan.tables._replace(programs=[programs.get(x, x) for x in plan.tables.programs])
         # They are taken in the parameters' order. One that is listed twice has one norm.
-        shared = sorted(in_order, key=lambda index: plan.tasks[index].info.position)
+        shared = sorted(aliased, key=lambda index: plan.tasks[index].info.position)
         if self._norms:
             shared = list(
                 {id(plan.tasks[index].info.parameter): index for index in shared}.values()
@@ -52,13 +52,13 @@ class Routes:
         on_cpu: list[int] = []
         on_gpus: dict[Hashable, list[int]] = defaultdict(list)
         in_torch: dict[Hashable, list[Task]] = defaultdict(list)
-        for index in [*(i for i in range(len(plan.tasks)) if i not in in_order), *shared]:
+        for index in [*(i for i in range(len(plan.tasks)) if i not in aliased), *shared]:
             task = plan.tasks[index]
             if task.program not in programs:
                 continue
             if task.back_end == "cpu":
                 on_cpu.append(index)
-            elif index in in_order:
+            elif index in aliased:
                 in_torch[index].append(task)
             elif task.back_end == "gpu":
                 on_gpus[task.device, task.program.dtypes, len(task.program.counters)].append(index)
@@ -77,12 +77,12 @@ class Routes:
         self._cpu = None
         if on_cpu:
             own = tables._replace(rows=tables.rows[on_cpu])
-            self._cpu = CpuBatch(own, in_order=len(set(shared).intersection(on_cpu)))
-        self.validate_and_run_cpu: Callable[[Objects], int] = lambda _: validator.MISSING
-        """Gives the validator's status."""
+            self._cpu = CpuBatch(own, serial_count=len(set(shared).intersection(on_cpu)))
+        self.validate_and_run_cpu: Callable[[Objects], int] = lambda _: validator.NO_GRADIENT
+        """Checks the tensors and, unless they are STALE, runs the CPU's kernel. Gives a status."""
         if plan.validator:
             call = (self._cpu.function, self._cpu.job.ctypes.data) if self._cpu else ()
-            self.validate_and_run_cpu = plan.validator.before(*call)
+            self.validate_and_run_cpu = plan.validator.checked_call(*call)
         self.is_one_call = bool(self._cpu) and not (self._gpus or self._in_torch)
         devices = {batch.device for batch, _ in self._gpus}
         self.is_on_one_gpu = len(devices) == 1 and not (self._cpu or self._in_torch)
@@ -102,13 +102,13 @@ class Routes:
             results += self._run_in_torch(tasks, objects)
         del held
         if self._is_step:
-            self.tell_autograd(objects, status)
+            self.bump_version_counters(objects, status)
         return results
 
-    def tell_autograd(self, objects: Objects, status: int) -> None:
-        """It must learn of writes through addresses, to refuse a backward pass on stale weights."""
+    def bump_version_counters(self, objects: Objects, status: int) -> None:
+        """Kernels write through raw pointers, and autograd must refuse a backward pass after."""
         written = self._by_address
-        if status & validator.MISSING:
+        if status & validator.NO_GRADIENT:
             written = {
                 position: x for position, x in written.items() if objects[position] is not None
             }
@@ -131,7 +131,7 @@ class Routes:
         except KernelError as error:
             self.failure = error
             if scale is not None:
-                self._groups.table[:, GRADIENT_SCALE] = scale.item()
+                self._groups.table[:, SCALE_COLUMN] = scale.item()
                 if scale.isnan():
                     return []
             return [x for i in indices for x in self._run_in_torch([self._plan.tasks[i]], objects)]

@@ -139,6 +139,7 @@ def complete_state(
     for key, counter in options.counters.items():
         first = float(has_stepped) if key == "step" else counter.start
         counters[key] = as_counter(first if state.get(key) is None else state[key], counter_device)
+    # 16-bit storage seeds its rounding noise with the step count.
     if options.stores_step or "step" in state or 2 in (dtype.itemsize, parameter.itemsize):
         state.update(counters)
 

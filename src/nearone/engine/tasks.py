@@ -50,13 +50,13 @@ def make_task(
     state: State,
     options: StepOptions,
     observer: Observer | None,
-    kernels: Collection[str],
+    back_ends: Collection[str],
 ) -> NewTask:
-    """It completes the parameter's `state`. `kernels` has the compiled back ends that work."""
+    """It completes the parameter's `state`. `back_ends` has the compiled ones that work."""
     weights, options = local(info.parameter), options_for(info.parameter, options)
     scratch = [new_direction(info)] if isinstance(options.rule, Muon) else []
-    back_end: BackEnd = "cpu" if weights.is_cpu and "cpu" in kernels else "torch"
-    if "gpu" in kernels and gpu.is_triton_device(weights.device):
+    back_end: BackEnd = "cpu" if weights.is_cpu and "cpu" in back_ends else "torch"
+    if "gpu" in back_ends and gpu.is_triton_device(weights.device):
         back_end = "gpu" if layout.geometry(weights).is_dense else "torch"
     # To read a counter on a GPU the host must wait, so only kernels and CUDA graphs keep it there.
     on_device = back_end == "gpu" or (options.capturable and weights.is_cuda)

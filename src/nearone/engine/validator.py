@@ -21,20 +21,20 @@ from nearone.kernels.cpu import jit
 from nearone.kernels.cpu.native import CACHE_LINE, WORD, Function, Int, Struct, struct
 from nearone.kernels.program import Ints, KernelError
 
-CHANGED, MOVED, UNPLANNED, MISSING = 1, 2, 4, 8
+CHANGED, MOVED, NEW_GRADIENT, NO_GRADIENT = 1, 2, 4, 8
 """The bits of a check's status. Any but the last keeps the kernel from running.
 
 CHANGED: the plan no longer fits. MOVED: some weights have a new address, and so may overlap others.
-UNPLANNED: a parameter outside the plan has a gradient. MISSING: one inside it has none.
+NEW_GRADIENT: a parameter outside the plan has a gradient. NO_GRADIENT: one inside it has none.
 """
-STALE = CHANGED | MOVED | UNPLANNED
+STALE = CHANGED | MOVED | NEW_GRADIENT
 GRADIENT, WEIGHTS, STATE = range(3)
 """A tensor's role. Only a gradient is expected to move, and if it is None the rows up to the next
 gradient are passed over."""
 
 NO_MEMORY = 1
 """The address of an empty tensor, as 0 would mean that there is no gradient."""
-Model = tuple[Tensor, layout.Geometry | None]
+Expected = tuple[Tensor, layout.Geometry | None]
 """A tensor as it must stay, with no geometry if only torch operations will touch it."""
 
 _IDENTITY = struct("place", "object")
@@ -42,7 +42,7 @@ _ROW = struct("place", "key", "role", "slot", "form", "found")
 """The tensor is `objects[place]` or, given a `key`, `objects[place][key]`."""
 _FORM = struct("type", "keys", "dtype", "device", "item_size", "bytes", "dim")
 """What a tensor must be like. The size and the stride of each dimension follow, unless `dim` is
--1, for a `Model` with no geometry."""
+-1, for a tensor with no geometry."""
 _JOB = struct(
     *("object_count", "parameter_count", "identities", "identity_count", "rows", "row_count"),
     *("forms", "addresses", "has_moved"),
@@ -72,7 +72,7 @@ def _find_tensors(f: Function, job: Struct, objects: Int) -> Int:
         with f.if_(row.role == GRADIENT):
             has_gradient.set(found != id(None))
             unplanned.set(unplanned - has_gradient)
-            status.set(status | f.where(has_gradient, 0, MISSING))
+            status.set(status | f.where(has_gradient, 0, NO_GRADIENT))
             job.addresses[row.slot] = 0
         row.found = 0
         with f.if_(has_gradient):
@@ -83,7 +83,7 @@ def _find_tensors(f: Function, job: Struct, objects: Int) -> Int:
             row.found = tensor = found + torch_internals.PAYLOAD_OFFSET
             for line in range(0, torch_internals.IMPL_BYTES, CACHE_LINE):
                 f.prefetch(tensor[0] + line)
-    return status | f.where(unplanned != 0, UNPLANNED, 0)
+    return status | f.where(unplanned != 0, NEW_GRADIENT, 0)
 
 
 def _compare_tensor(f: Function, job: Struct, row: Struct) -> None:
@@ -165,10 +165,10 @@ class Validator:
         self._kept.append(expected)
 
     def expect_tensor(
-        self, place: int, key: str | None, role: int, slot: int, model: Model
+        self, place: int, key: str | None, role: int, slot: int, expected: Expected
     ) -> None:
         """Its address is to go to that `slot` of the addresses."""
-        like, geometry = model
+        like, geometry = expected
         keys = torch_internals.dispatch_keys(like)
         form = type(like), keys, like.dtype, like.get_device(), geometry
         if form not in self._forms:
@@ -205,7 +205,7 @@ class Validator:
         """Until this, each check reports MOVED."""
         self._job["has_moved"] = 0
 
-    def before(self, function: int = 0, argument: int = 0) -> Callable[[list[Any]], int]:
+    def checked_call(self, function: int = 0, argument: int = 0) -> Callable[[list[Any]], int]:
         """A call that checks the objects and, unless they are STALE, runs `function(argument)`."""
         validate, validate_and_call = self._functions
         words = np.array([self._job.ctypes.data, function, argument, validate], np.int64)

@@ -116,16 +116,16 @@ def dense_strides(tensor: Tensor) -> tuple[int, ...]:
     return torch.empty_like(tensor, device="meta").stride()
 
 
-def staggered_zeros_like(model: Tensor, dtype: torch.dtype, stagger: int) -> Tensor:
+def staggered_zeros_like(like: Tensor, dtype: torch.dtype, stagger: int) -> Tensor:
     """Zeros that start at a place in a page of memory that `stagger` chooses.
 
     Large tensors otherwise all start at the same place. A dozen of them, read in step, would
     compete for one set of the CPU's cache.
     """
-    if not (is_plain(model) and model.is_cpu) or model.numel() < _PAGE:
-        return torch.zeros_like(model, dtype=dtype)
-    size = model.numel() * dtype.itemsize
+    if not (is_plain(like) and like.is_cpu) or like.numel() < _PAGE:
+        return torch.zeros_like(like, dtype=dtype)
+    size = like.numel() * dtype.itemsize
     memory = np.empty(size + _PAGE, np.uint8)  # unlike torch's, in huge pages if there are any
     start = (stagger * _STAGGER_BYTES - memory.ctypes.data) % _PAGE
     flat = torch.from_numpy(memory[start : start + size]).view(dtype).zero_()
-    return flat.as_strided(model.shape, dense_strides(model))
+    return flat.as_strided(like.shape, dense_strides(like))

@@ -21,7 +21,7 @@ _Emitted = TypeVar("_Emitted")
 KERNEL_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 VECTOR_DTYPES = (*KERNEL_DTYPES, torch.int16)
 """Of the state too. A vector of integers is read as 32 bits, and its low 16 are stored."""
-GRADIENT_SCALE, RATE = 0, 1
+SCALE_COLUMN, LR_COLUMN = 0, 1
 """A group's scalars begin with the factor by which clipping scales the gradient, and the rate."""
 
 
@@ -42,9 +42,9 @@ def working_dtype(dtypes: Sequence[torch.dtype]) -> torch.dtype:
 class Program:
     """A traced formula for one parameter.
 
-    Its leaves are labelled by index. A "vector" is one of the tensors of `dtypes`, a "scalar" is a
-    column of the group's numbers, and a "counter" is a float64 that the parameter carries from step
-    to step. "position" and "element" are the indices of the parameter and of the element.
+    Its leaves are labelled by index. A "vector" is one of the tensors of `dtypes`, of any shape. A
+    "scalar" is a column of the group's numbers, and a "counter" is a float64 that the parameter
+    carries from step to step. "position" and "element" index the parameter and the element.
     """
 
     dtypes: Sequence[torch.dtype]

@@ -37,7 +37,7 @@ def watch_zero_grad(optimizer: Any, observer: StepObserver) -> Callable[[], None
     @wraps(method)
     def zero_grad(*arguments: Any, **keywords: Any) -> Any:
         if not observer.is_closed:
-            observer.dropping_gradients()
+            observer.before_zero_grad()
         return own(*arguments, **keywords) if own else method(owner(), *arguments, **keywords)
 
     def undo() -> None:

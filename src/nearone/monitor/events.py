@@ -23,15 +23,15 @@ def skipped_step(step: int, tensor: str | None = None) -> Event:
 
 
 def non_finite_gradient(
-    step: int, infos: Sequence[ParameterInfo], is_hit: Any, has_gradient: Any, norms: Floats
+    step: int, infos: Sequence[ParameterInfo], is_non_finite: Any, has_gradient: Any, norms: Floats
 ) -> Event:
     """The arrays are by position. A norm can overflow where no entry does, so it is capped."""
-    figures = np.where(is_hit, norms, np.fmin(norms, np.finfo(np.float32).max))
+    figures = np.where(is_non_finite, norms, np.fmin(norms, np.finfo(np.float32).max))
     names = [infos[position].name for position in np.flatnonzero(has_gradient).tolist()]
     return {
         "step": step,
         "kind": "non-finite gradient",
-        "tensor": infos[int(np.argmax(is_hit))].name,
+        "tensor": infos[int(np.argmax(is_non_finite))].name,
         "layers": {"name": names, "gradient_norm": figures[has_gradient].tolist()},
     }
 
@@ -39,10 +39,12 @@ def non_finite_gradient(
 def first_non_finite_gradient(table: StepTable, infos: Sequence[ParameterInfo]) -> Event | None:
     if (table.totals["max_gradient"] < np.inf).all():
         return None
-    is_hit = ~(table.by_tensor["max_gradient"] < np.inf)
-    row = is_hit.any(axis=1).argmax()
+    is_non_finite = ~(table.by_tensor["max_gradient"] < np.inf)
+    row = is_non_finite.any(axis=1).argmax()
     norms = np.sqrt(table.by_tensor["gradient_square"][row])
-    return non_finite_gradient(int(table.steps[row]), infos, is_hit[row], table.active[row], norms)
+    return non_finite_gradient(
+        int(table.steps[row]), infos, is_non_finite[row], table.active[row], norms
+    )
 
 
 def describe_non_finite(event: Event) -> str:

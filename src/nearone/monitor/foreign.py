@@ -19,7 +19,7 @@ from nearone.engine.groups import Group, GroupConfig, GroupTable
 from nearone.engine.parameters import parameters_of
 from nearone.engine.stages import Statistics, StepOptions, TracedStep
 from nearone.kernels import layout
-from nearone.kernels.program import RATE, Program
+from nearone.kernels.program import LR_COLUMN, Program
 from nearone.monitor.observer import StepObserver
 from nearone.rules import Buffer, Rule, State, Step, Update, xp
 from nearone.rules.xp import Array, Value
@@ -53,7 +53,9 @@ def _program(options: _Options, dtypes: tuple[torch.dtype, ...], statistics: Sta
     """Unlike a step's, it stores no weights."""
     g, weights, before, *own = (Value("vector", "float", label=i) for i in range(len(dtypes)))
     t, state = Value("counter", "float", label=0) + 1.0, {_PREVIOUS: before}
-    step = Step(weights=weights, t=t, lr=Value("scalar", "float", label=RATE), gradient_scale=1.0)
+    step = Step(
+        weights=weights, t=t, lr=Value("scalar", "float", label=LR_COLUMN), gradient_scale=1.0
+    )
     g = -g if options.maximize else g
     traced = TracedStep(before, weights, g, options.rule.update(g, state, step), step, None)
     _, reported, terms = statistics.observe(traced, dict(zip(statistics.buffers, own, strict=True)))
@@ -83,7 +85,7 @@ class Follower:
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.engine = Engine(optimizer, takes_sparse=True)
         for group in optimizer.param_groups:
-            self.engine.given.add(group)
+            self.engine.given_parameters.add(group)
         self._state: dict[Tensor, dict[str, Any]] = {}
         self._is_stepping, self._parameter_count = False, 0
         self._alters_gradients: bool | None = None
@@ -99,7 +101,10 @@ class Follower:
             (optimizer.register_step_pre_hook, self._before_step),
             (optimizer.register_step_post_hook, self._after_step),
             (optimizer.register_state_dict_post_hook, lambda *_: observer.optimizer_saved()),
-            (optimizer.register_load_state_dict_post_hook, lambda _: self.engine.observe(observer)),
+            (
+                optimizer.register_load_state_dict_post_hook,
+                lambda _: self.engine.set_observer(observer),
+            ),
         ):
             hooks.callback(register(hook).remove)  # type: ignore[arg-type]
         return hooks
@@ -124,7 +129,7 @@ class Follower:
         """What our own engine does as it plans, but before the weights move."""
         infos = list(parameters_of(groups))
         with self._observer.exclusive():
-            self.engine.given.refuse_hidden_shards(groups, "a monitor")
+            self.engine.given_parameters.refuse_hidden_shards(groups, "a monitor")
             self._observer.planning(infos, GroupTable(groups, _configure))
             self._state.clear()
             for info in infos:
@@ -135,7 +140,7 @@ class Follower:
                     self._observer.buffers(info)
                     previous = layout.staggered_zeros_like(parameter.detach(), parameter.dtype, 3)
                     self._state[parameter] = {_PREVIOUS: previous.copy_(parameter.detach())}
-            self.engine.plan = None
+            self.engine.drop_plan()
 
     @untraced
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:

@@ -96,7 +96,7 @@ class Monitor:
         self._observer = StepObserver(
             self._optimizer, engine, statistics, state, buffers, Recorder(path), describe
         )
-        engine.observe(observer := self._observer)
+        engine.set_observer(observer := self._observer)
         _monitored[id(self._optimizer)] = self._optimizer
         observer.hooks.callback(_monitored.pop, id(self._optimizer), None)
         observer.hooks.callback(watch_zero_grad(outer, observer))
@@ -266,7 +266,7 @@ class Monitor:
             vectors = buffers.unflatten(state_dict["vectors"], about.stepped)
         with observer.exclusive():
             if not observer.is_closed:  # the plan has the addresses of the buffers to be replaced
-                self._engine.observe(observer)
+                self._engine.set_observer(observer)
             observer.flush()
             own = list(parameters_of(self._optimizer.param_groups))
             buffers.follow(buffers.whole_model(own))

@@ -18,7 +18,7 @@ from nearone.engine.observer import Norm, Results
 from nearone.engine.parameters import ParameterInfo
 from nearone.engine.signals import DeferredSignals
 from nearone.kernels.gpu.transfers import is_capturing
-from nearone.kernels.program import RATE
+from nearone.kernels.program import LR_COLUMN
 from nearone.kernels.reductions import MAX, SUM
 from nearone.monitor.alarm import CHECK_STEPS
 from nearone.monitor.buffers import ParameterBuffers
@@ -37,7 +37,7 @@ _GRADIENT_SQUARE = len(Reported._fields)  # the first total in a row of results
 
 
 class StepObserver:
-    """The engine's `Observer`. Each method needs the engine's lock, which `exclusive` takes."""
+    """The engine's `Observer`. The engine's lock guards all of its state."""
 
     def __init__(
         self,
@@ -148,7 +148,7 @@ class StepObserver:
         state, buffers, groups = self.queue.state, self._buffers, self._groups
         for position in tuple(buffers.unmoved):
             parameter, _, group, _ = buffers.infos[position]
-            has_rate = RATE in groups.tensors[group] or groups.table[group, RATE] > 0
+            has_rate = LR_COLUMN in groups.tensors[group] or groups.table[group, LR_COLUMN] > 0
             if parameter.grad is not None and has_rate:
                 buffers.keep_first_w(position)
         if state.conditions.theorems:
@@ -164,9 +164,13 @@ class StepObserver:
             if gradient is not None:
                 dense = gradient.detach().to_dense()
                 figures[:, position] = not dense.isfinite().all(), 1, dense.norm().item() ** 2
-        is_hit, has_gradient, squares = self._buffers.sharding.combine(figures, [MAX, MAX, SUM])
+        is_non_finite, has_gradient, squares = self._buffers.sharding.combine(
+            figures, [MAX, MAX, SUM]
+        )
         self.flush()
-        self.queue.note_skip(self.queue.step_count + 1, is_hit > 0, has_gradient > 0, squares)
+        self.queue.note_skip(
+            self.queue.step_count + 1, is_non_finite > 0, has_gradient > 0, squares
+        )
         self.queue.logs.skipped()
 
     def optimizer_saved(self) -> None:
@@ -190,8 +194,8 @@ class StepObserver:
             self.queue.dropped.append((self.queue.step_count + 1, math.inf))
             self.queue.logs.skipped()
 
-    def dropping_gradients(self) -> None:
-        """GradScaler skips a step without a word. It shows as a gradient that no step takes."""
+    def before_zero_grad(self) -> None:
+        """Note a gradient that no step took. That is the only sign of a skip by GradScaler."""
         with self._engine.lock:
             if self.queue.logs.has_waiting_gradient():
                 gradients = (local(info.parameter.grad) for info in self._buffers.infos)
@@ -263,7 +267,7 @@ class StepObserver:
                 if self.is_closed:
                     return
                 self.is_closed = True
-                self._engine.observe(None)
+                self._engine.set_observer(None)
                 self.hooks.close()
                 self._savepoints.clear()
                 self.queue.logs.settle()

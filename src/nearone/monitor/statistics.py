@@ -1,6 +1,6 @@
 """What the monitor computes for each weight, inside the optimizer's own pass.
 
-Positions are taken from the anchor z, the weights at the window's start. That keeps the numbers
+Weights are measured from the anchor, their value at the window's start. That keeps the numbers
 small, and stays exact if something other than the optimizer moves the weights.
 """
 
@@ -97,7 +97,9 @@ def _whole_run(
 ) -> tuple[Terms, Terms]:
     """What it takes to evaluate the measures and the sharp bound at any reference θ, afterwards.
 
-    Write a step as -m / w. The sharp bound exceeds the measure by the squares that its derivation
+    w = c h / lr is the inverse step size, so that a step is -m / w.
+
+    The sharp bound exceeds the measure by the squares that its derivation
     drops: ½ n (θ_k - θ)² for each fall n of w, and λ c h (θ_k - θ/2)² for decay. Their sum, the
     slack, is a quadratic in θ with the coefficients `falls` and `fall_moment`. Adding up the
     bound's own terms would subtract two numbers that grow as 1/lr.

@@ -27,7 +27,7 @@ class QueuedStep(NamedTuple):
     seconds: float
     results: Results
     norm: float | Tensor | None
-    """The gradient's before clipping."""
+    """The gradient's norm before clipping."""
     gradient_squares: Results
     """Only if clipping stayed on a GPU, where the host has not seen whether it skipped the step."""
 
@@ -148,12 +148,14 @@ class StepQueue:
                     self.alarm.skipped.append(step := self.state.steps + 1 + index)
                     self.note_skip(step, ~np.isfinite(row), row != 0, row)
 
-    def note_skip(self, step: int, is_hit: Any, has_gradient: Any, squares: Floats) -> None:
-        """Of a step that clipping skipped. No tensor is hit if only the norm has overflowed."""
+    def note_skip(self, step: int, is_non_finite: Any, has_gradient: Any, squares: Floats) -> None:
+        """Of a step that clipping skipped. Every tensor may be finite, if the norm overflowed."""
         name = None
-        if is_hit.any():
+        if is_non_finite.any():
             infos = self._buffers.infos
-            event = events.non_finite_gradient(step, infos, is_hit, has_gradient, np.sqrt(squares))
+            event = events.non_finite_gradient(
+                step, infos, is_non_finite, has_gradient, np.sqrt(squares)
+            )
             name = event["tensor"]
             if not self.state.non_finite:
                 self.state.non_finite = NonFinite(step, name)

@@ -12,7 +12,7 @@ from nearone.rules import adam as rules
 
 
 def adam_options(group: Group, maximum: rules.Maximum = "none") -> dict[str, Any]:
-    """The fields of `rules.Adam` that a group chooses. `maximum` is for one that chooses none."""
+    """The fields of `rules.Adam` that a group chooses. `maximum` is its default running one."""
     if group["monotone"] and group.get("amsgrad"):
         raise ValueError(
             "monotone and amsgrad are two forms of the running maximum; choose one. "
@@ -27,7 +27,7 @@ def adam_options(group: Group, maximum: rules.Maximum = "none") -> dict[str, Any
 
 
 class Adam(Optimizer, torch.optim.Adam):
-    """A drop-in for `torch.optim.Adam`, and Algorithm 1 of Iiduka's paper.
+    """A drop-in for `torch.optim.Adam`, and Algorithm 1 of doi:10.1007/s11075-023-01575-0.
 
     At the step k = 0, 1, ..., with the gradient g::
 
@@ -36,7 +36,7 @@ class Adam(Optimizer, torch.optim.Adam):
         θ = θ - α m̂ / (√v̂ + eps)
 
     The arguments up to `decoupled_weight_decay` are torch's. `foreach`, `fused` and `capturable`
-    are accepted and change nothing. `eps` may be 0: a weight whose v̂ is 0 then stays where it is.
+    change no result. `eps` may be 0: a weight whose v̂ is 0 then stays where it is.
     The power laws below take k = 1 at the first step too.
 
     Args:
@@ -51,7 +51,8 @@ class Adam(Optimizer, torch.optim.Adam):
         state_dtype: the dtype of m and v. `torch.bfloat16` halves their memory and traffic,
             and "packed" keeps the two in 2 bytes together. See `unpacked_state_dict`.
         max_grad_norm: clip the norm of the gradient over all groups, as `clip_grad_norm_` does,
-            but inside the step and leaving `.grad` alone. See `grad_norm`.
+            but inside the step and leaving `.grad` alone. A NaN or infinite norm skips the step,
+            with a warning. See `grad_norm`.
         ema_decay: keep a moving average of the weights with this decay. See `averaged`.
         ema_power: γ, for such an average whose decay at the step t is (1 - 1/t)^(γ+1).
     """

@@ -25,7 +25,8 @@ Number = float | Tensor
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _Torch = torch.optim.Optimizer
-"""Its methods are called by name, to pass over those of a twin such as `torch.optim.Adam`."""
+"""Called as `_Torch.method(self)`, to skip the overrides of `torch.optim.Adam` and the like, from
+which subclasses inherit too."""
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -114,7 +115,7 @@ class Optimizer(torch.optim.Optimizer):
                 groups = [self.defaults | param_group, *self.param_groups[:1]]
                 common_max_grad_norm(list(map(self._configure, groups)))
             without_dynamo(_Torch.add_param_group)(self, param_group)
-            self.engine.given.add(param_group)
+            self.engine.given_parameters.add(param_group)
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -124,7 +125,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @untraced
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """As in torch, less its marker for an idle profiler, which costs a small model's step."""
+        """As in torch, but with no `record_function` unless a profiler runs, as that is slow."""
         with self.engine.lock:  # torch can crash if one thread reads a `.grad` that another drops
             if not set_to_none or is_profiling():
                 without_dynamo(_Torch.zero_grad)(self, set_to_none)
@@ -224,7 +225,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @staticmethod
     def profile_hook_step(func: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-        """torch's wrapper, passed by when idle: it costs as much as a small model's whole step."""
+        """Skip torch's wrapper if there is no hook or profiler: it costs a small model's step."""
         hooked = _Torch.profile_hook_step(func)
 
         @wraps(func)
@@ -244,8 +245,8 @@ class Optimizer(torch.optim.Optimizer):
         if "engine" not in vars(self):
             self._start_engine()
             for group in self.param_groups:
-                self.engine.given.add(group)
-        self.engine.plan = None
+                self.engine.given_parameters.add(group)
+        self.engine.drop_plan()
 
     def state_dict(self) -> dict[str, Any]:
         """As in torch. Its groups hold only plain data, and its step counts are on the CPU."""

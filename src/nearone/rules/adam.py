@@ -41,7 +41,7 @@ class Adam(Rule):
 
     maximum: Maximum = "none"
     """The "raw" one is torch's AMSGrad, taken before bias correction. The "corrected" one is taken
-    after it, which is Condition (1.9)."""
+    after it, which is the paper's Condition (1.9): that v̂ never falls."""
     correction: Correction = "power"
     rising_beta1: bool = False
     rising_beta2: bool = False
@@ -62,6 +62,7 @@ class Adam(Rule):
         gap1, gap2 = _gap1(step, rising=self.rising_beta1), 1.0 - step.beta2
         if self.rising_beta2:
             gap2 = bias_correction(xp.power(step.k, -step.beta2_power), 1.0 / step.t)
+        # The bias corrections of m and of v.
         c = self._correction(gap1, state, _PRODUCTS[0], step.t)
         q = self._correction(gap2, state, _PRODUCTS[1], step.t)
 

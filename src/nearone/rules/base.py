@@ -77,10 +77,13 @@ class Update(NamedTuple):
     v: Array = math.inf
     """The second moment."""
     h: Array = 1.0
+    """The denominator, which in Adam is √v̂ + eps."""
     c: Array = 1.0
+    """The first moment's bias correction."""
     gap1: Array = 1.0
     """1 - β1. A β close to one rounds to one in float32, while its gap keeps full precision."""
     gap2: Array = math.nan
+    """1 - β2."""
 
 
 class Assumption(Flag):

@@ -13,8 +13,8 @@ class CpuBatch:
     The call is safe only while the addresses hold, so `engine/validator.py` makes it.
     """
 
-    def __init__(self, tasks: TaskTables, in_order: int) -> None:
-        """The last `in_order` tasks share memory, and are run one after another."""
+    def __init__(self, tasks: TaskTables, serial_count: int) -> None:
+        """The last `serial_count` tasks share memory, and are run one after another."""
         rows = tasks.rows.copy()
         kinds, rows["program"] = np.unique(
             2 * rows["program"] + (rows["layout"] >= 0), return_inverse=True
@@ -57,7 +57,7 @@ class CpuBatch:
         }
         fields = {name: array.ctypes.data for name, array in self._arrays.items()} | {
             "task_count": len(rows),
-            "concurrent_count": len(rows) - in_order,
+            "concurrent_count": len(rows) - serial_count,
             "scalar_count": tasks.scalars.shape[1],
             "coefficient_count": coefficient_count,
             "total_count": len(first.terms),

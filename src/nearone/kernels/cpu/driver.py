@@ -105,7 +105,8 @@ def _work(f: Function, begin: Int, end: Int, job_address: Int) -> None:
         task, progress = Struct(TASK, job.tasks, index), Struct(PROGRESS, job.progress, index)
         with f.if_(progress.coefficients != 0):
             chunks, is_large = _chunk_count(task), task.size >= _LEAST_TO_SPLIT
-            turn = index * 1565 % _SHARES  # so that the odd chunks do not all go to one thread
+            # Steps of the golden ratio, so that the odd chunks do not all go to one thread.
+            turn = index * 1565 % _SHARES
             place, small = progress.small_before * _SHARES, job.small_total
             is_mine = (begin * small <= place) & (place < end * small)
             first = f.where(is_large, (chunks * begin + turn) // _SHARES, 0)

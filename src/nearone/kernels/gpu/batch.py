@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nearone.kernels.gpu.compile import OPTIONS, TASK_FIELDS, TASKS_A_BLOCK, compile_kernels
 from nearone.kernels.gpu.transfers import Mirror, upload
-from nearone.kernels.program import GRADIENT_SCALE, KernelError, TaskTables
+from nearone.kernels.program import SCALE_COLUMN, KernelError, TaskTables
 
 
 def is_triton_device(device: torch.device) -> bool:
@@ -90,7 +90,7 @@ class GpuBatch:
                     self._scalars[group, column].copy_(tensor.detach())
                     mirror.mark_overwritten()
             if scale is not None:
-                self._scalars[:, GRADIENT_SCALE].copy_(scale)
+                self._scalars[:, SCALE_COLUMN].copy_(scale)
                 mirror.mark_overwritten()
             if self.programs[0].counters:
                 self._launch("prepare", -(-len(self.positions) // TASKS_A_BLOCK))

@@ -23,7 +23,7 @@ from nearone.kernels.gpu.statements import (
     statements,
     store,
 )
-from nearone.kernels.program import GRADIENT_SCALE, Program
+from nearone.kernels.program import SCALE_COLUMN, Program
 from nearone.rules.xp import Value
 
 ARGUMENTS = {
@@ -115,7 +115,7 @@ class _Writer:
             "live = task < task_count",
             f"numbers = scalars + {_field('scalars', live)}",
             f"own = addresses + {_field('addresses', live)}",
-            f"scale = tl.load(numbers + {GRADIENT_SCALE})",  # NaN if clipping has found a bad norm
+            f"scale = tl.load(numbers + {SCALE_COLUMN})",  # NaN if clipping has found a bad norm
             f"active = (tl.load(own{live}) != 0) & (scale == scale)",
             f"row = coefficients + task * {self.row_width}",
             "tl.store(row, active.to(tl.float64), mask=live)",

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nearone.kernels.gpu.batch import GpuBatch
-from nearone.kernels.program import GRADIENT_SCALE, RATE, TASK, KernelError, Program, TaskTables
+from nearone.kernels.program import LR_COLUMN, SCALE_COLUMN, TASK, KernelError, Program, TaskTables
 from nearone.kernels.torch_ops import run as torch_ops
 
 _passed: set[tuple[object, ...]] = set()
@@ -19,7 +19,10 @@ def check_once(batch: GpuBatch, tasks: TaskTables) -> None:
         return
     groups = {tasks.programs[row["program"]]: row["group"] for row in tasks.rows}
     scalars = tasks.scalars[[groups[program] for program in batch.programs]]
-    scalars[:, GRADIENT_SCALE], scalars[:, RATE] = 0.5, 0.1  # a warm-up's 0 would hide everything
+    scalars[:, SCALE_COLUMN], scalars[:, LR_COLUMN] = (
+        0.5,
+        0.1,
+    )  # a warm-up's 0 would hide everything
     generator = torch.Generator().manual_seed(0)
     # A whole tile and a ragged one take different paths, and their totals must be combined.
     samples = [_sample(program, batch.kernels.tile + 5, generator) for program in batch.programs]
