@@ -134,3 +134,14 @@ def test_monitor_without_a_path_leaves_no_file(tmp_path, monkeypatch):
     del monitor
     gc.collect()
     assert not list(tmp_path.glob("nearone*"))
+
+
+@pytest.mark.parametrize("bad_step", [17, 20, 30])
+def test_one_nan_loss_with_a_finite_gradient_gives_no_warning(bad_step):
+    weights = torch.ones(2)
+    weights.grad = torch.ones(2)
+    with nearone.Monitor(optimizer := nearone.SGD([weights])) as monitor:
+        for step in range(1, 31):
+            optimizer.step()
+            monitor.log(loss=math.nan if step == bad_step else 1.0)
+    assert not monitor.has_broken

@@ -60,14 +60,50 @@ def test_evaluation_before_the_first_step_shifts_nothing(tmp_path, order):
     assert run(tmp_path, order, [1, 2, 3], before=lambda monitor: monitor.log(loss=9)) == [1, 2, 3]
 
 
-def test_critics_loss_is_logged_after_the_generators_backward_pass_has_reached_it(tmp_path):
+@pytest.mark.parametrize("to_none", [False, True])
+def test_critics_loss_is_logged_after_the_generators_backward_pass(tmp_path, to_none):
     critic, generator = (torch.ones(2, requires_grad=True) for _ in range(2))
     optimizer = nearone.SGD([critic])
     with nearone.Monitor(optimizer, tmp_path) as monitor:
         for step in range(1, 5):
-            optimizer.zero_grad()
+            optimizer.zero_grad(to_none)
             critic.sum().backward()
             optimizer.step()
             (critic * generator).sum().backward()
             monitor.log(loss=step)
     assert nearone.load_run(tmp_path).steps["loss"].tolist() == [1, 2, 3, 4]
+
+
+def test_heads_that_are_used_in_turn_and_a_monitor_that_starts_late(tmp_path):
+    heads = [torch.ones(2, requires_grad=True) for _ in range(2)]
+    optimizer = nearone.SGD(heads)
+    heads[0].sum().backward()
+    optimizer.step()
+    with nearone.Monitor(optimizer, tmp_path) as monitor:
+        for step in range(1, 6):
+            loss = heads[step % 2].square().sum()
+            monitor.log(loss=step)
+            optimizer.zero_grad()
+            loss.backward()
+            monitor.log(other=step)
+            optimizer.step()
+    steps = nearone.load_run(tmp_path).steps
+    assert steps["loss"].tolist() == steps["other"].tolist() == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("order", ["FBSZL", "ZFBSL", "ZFBLS"])
+def test_gradients_zeroed_in_place_and_a_loss_that_is_scaled_for_the_log(tmp_path, order):
+    assert run(tmp_path, order, [1, 2, 3], in_place=True, log=lambda loss: 2 * loss) == [2, 4, 6]
+
+
+def test_evaluations_with_autograd_on_stay_in_their_rows(tmp_path):
+    weights = torch.ones(2, requires_grad=True)
+    with nearone.Monitor(optimizer := nearone.SGD([weights], lr=0.0), tmp_path) as monitor:
+        for step in range(7):
+            if step:
+                weights.square().sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            if step % 3 == 0:
+                monitor.log(score=(step * weights.square()).mean())
+    assert nearone.load_run(tmp_path).steps["score"][[2, 5]].tolist() == [3, 6]

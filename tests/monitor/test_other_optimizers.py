@@ -140,3 +140,37 @@ def test_closing_leaves_the_optimizer_as_it_was_and_dropping_it_finishes_the_rec
     gc.collect()
     assert alive() is None
     assert nearone.load_run(tmp_path).windows[0]["step"] == 3
+
+
+@pytest.mark.parametrize("nesterov", [False, True])
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_gradient_is_the_one_that_the_closure_makes(nesterov, by_keyword):
+    weights = torch.zeros(1, requires_grad=True)
+    weights.grad = torch.tensor([100.0])
+    optimizer = torch.optim.SGD([weights], momentum=0.9, nesterov=nesterov, foreach=True)
+    with nearone.Monitor(optimizer) as monitor:
+        for size in (1.0, 2.0, 3.0):
+
+            def closure(size=size):
+                optimizer.zero_grad()
+                (size * weights).sum().backward()
+
+            optimizer.step(closure=closure) if by_keyword else optimizer.step(closure)
+    assert monitor.snapshot().steps["gradient_norm"].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("cls", [torch.optim.SGD, nearone.SGD])
+def test_lazy_layer_a_first_step_in_inference_mode_and_a_model_that_holds_it_all(tmp_path, cls):
+    model = torch.nn.LazyLinear(2)
+    model.optimizer = cls(model.parameters())
+    model.monitor = nearone.Monitor(model.optimizer, tmp_path, model=model, window=2)
+    model(torch.ones(3)).sum().backward()
+    with torch.inference_mode():
+        model.optimizer.step()
+    train(model.optimizer, range(2))
+    assert copy.deepcopy(model).monitor is model.monitor
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None
+    assert nearone.load_run(tmp_path).windows[-1]["layers"]["name"] == ["weight", "bias"]

@@ -66,7 +66,6 @@ def test_basic_level_restarts_a_window_whose_start_it_no_longer_has(tmp_path):
     job = Job(tmp_path, level="basic")
     saved = job.train(range(14)).save()
     job.train(range(100, 108)).load(saved)
-    assert job.monitor.steps == 14
     run = job.train(range(14, 30)).record()
     assert run.steps["loss"].tolist() == list(range(30))
     spans = [(w["first_step"], w["step"], w["whole"]) for w in run.windows]
@@ -95,3 +94,20 @@ def test_steps_stay_if_only_one_of_the_two_is_restored(tmp_path, part):
     getattr(job.train(range(3, 6)), part).load_state_dict(saved[part])
     run = job.train(range(6, 9)).record()
     assert (run.steps["loss"].tolist(), run.superseded) == (list(range(9)), [])
+
+
+def test_loading_the_best_checkpoint_after_training_hides_no_step(tmp_path):
+    job = Job(tmp_path)
+    best = job.train(range(5)).save()
+    job.train(range(5, 20)).load(best)
+    job.monitor.log(test_loss=0.5)
+    assert (job.monitor.steps, len(job.record().steps["step"])) == (20, 20)
+
+
+def test_steps_that_move_nothing_are_no_rollback():
+    optimizer = nearone.SGD(parameters(), lr=0.0)
+    with nearone.Monitor(optimizer) as monitor:
+        train(optimizer, range(5))
+        optimizer.add_param_group({"params": parameters()})
+        train(optimizer, range(1))
+    assert monitor.steps == 6

@@ -1,5 +1,6 @@
 """What other libraries expect of an optimizer of torch's."""
 
+import copy
 import decimal
 import fractions
 import io
@@ -12,7 +13,15 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
-from support.pairs import assert_same, parameters, set_gradients, snapshot, train
+from support.pairs import (
+    assert_near,
+    assert_same,
+    parameters,
+    parameters_of,
+    set_gradients,
+    snapshot,
+    train,
+)
 from torch.optim import lr_scheduler
 
 import nearone
@@ -180,3 +189,48 @@ def test_any_eps_and_scale_of_gradient_step_as_in_torch(name, eps, scale, silent
     ours, theirs, exact = moves
     allowed = (theirs - exact).abs().max() + 1e-4 * exact.abs().max() + 1e-36
     assert (ours - theirs).abs().max() <= allowed
+
+
+class Registered:
+    def __init_subclass__(cls, name=None):
+        cls.name = name
+
+
+class Subclass(nearone.SGD, Registered, name="mine"):
+    """All of this works on torch's class."""
+
+    def __init__(self, params):
+        super().__init__(params, lr=0.5, momentum=0.5)
+        self._step, self.defaults["alpha"] = 0, 5
+        for p in self.param_groups[0]["params"]:
+            self.state[p]["old"] = p.detach().clone()
+
+    def __getstate__(self):
+        return vars(self)
+
+
+def test_subclass_with_names_and_state_of_its_own():
+    theirs = torch.optim.SGD(parameters(), lr=0.5, momentum=0.5)
+    train(ours := Subclass(parameters()), range(2))
+    del ours.defaults["alpha"]
+    train(ours := copy.deepcopy(ours), range(2, 4))
+    train(theirs, range(4))
+    assert_near(parameters_of(ours), parameters_of(theirs))
+    assert ours.name == "mine"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64], ids=str)
+def test_step_count_in_shared_memory_is_shared(dtype):
+    """As in A3C, where each worker's optimizer has the same tensors for its state."""
+    moved = []
+    for module in nearone, torch.optim:
+        weights, count = torch.zeros(3), torch.zeros(1, dtype=dtype).share_memory_()
+        state = {"step": count, "exp_avg": torch.zeros(3), "exp_avg_sq": torch.zeros(3)}
+        workers = [module.Adam([weights], lr=1.0) for _ in range(2)]
+        for worker in workers:
+            worker.state[weights] = dict(state)
+        for seed in range(10):
+            train(workers[seed % 2], [seed])
+        assert count == 10
+        moved.append(weights)
+    torch.testing.assert_close(*moved)

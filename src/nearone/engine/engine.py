@@ -11,7 +11,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -55,6 +55,7 @@ class _Passes(NamedTuple):
     lookahead: Routes | None
     directions: list[list[directions.Direction]]
     step: Routes
+    shared_counters: list[tuple[Tensor, Tensor]]
     is_one_call: bool
     """Whether the CPU's kernel is all that there is to a step."""
 
@@ -72,6 +73,10 @@ class Engine:
         self._passes: _Passes | None = None
         self._takes_sparse, self._late_norms = takes_sparse, AsyncReader()
         _engines.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It is a cache, so a copy of its optimizer starts a new one."""
+        return type(None), ()
 
     @property
     def plan(self) -> Plan | None:
@@ -178,6 +183,7 @@ class Engine:
         if not passes or status & validator.NEW_GRADIENT or aliased != passes.aliased:
             step, clips = Routes(plan, aliased, "step"), plan.groups.max_grad_norm is not None
             muon = directions.by_kind(task.direction for task in plan.tasks)
+            shared = [pair for task in plan.tasks for pair in task.shared_counters]
             passes = _Passes(
                 plan,
                 aliased,
@@ -185,7 +191,8 @@ class Engine:
                 lookahead=Routes(plan, aliased, "lookahead") if muon else None,
                 directions=muon,
                 step=step,
-                is_one_call=step.is_one_call and not (clips or muon or self.observer),
+                shared_counters=shared,
+                is_one_call=step.is_one_call and not (clips or muon or shared or self.observer),
             )
         if plan.validator:  # without one, a plan serves for a single step
             plan.validator.accept_moves()
@@ -209,11 +216,14 @@ class Engine:
         else:
             if isinstance(scale, float):
                 plan.groups.table[:, SCALE_COLUMN], scale = scale, None
+            counts = [own.copy_(x.reshape(())).item() for x, own in passes.shared_counters]
             if passes.lookahead:
                 passes.lookahead.run(objects, scale)
                 directions.orthogonalize_all(passes.directions, gradients=objects)
             results = passes.step.run(objects, scale)
             created.clear()
+            for (shared, own), count in zip(passes.shared_counters, counts, strict=True):
+                shared.add_((own - count).to(shared))  # other processes may have added theirs
             if self.observer:
                 self.observer.stepped(results, norm)
 

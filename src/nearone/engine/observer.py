@@ -43,3 +43,5 @@ class Observer(Protocol):
 
     def optimizer_saved(self) -> None:
         """Someone has taken the optimizer's `state_dict`, and may go back to it."""
+
+    def optimizer_loaded(self) -> None: ...

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 import torch
 from torch import Tensor, distributed
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nearone.engine.groups import Group
@@ -42,6 +43,10 @@ def shard_like(tensor: Tensor, parameter: Any) -> Tensor:
     return distribute_tensor(tensor, mesh, placements, src_data_rank=None)
 
 
+def _is_flat(parameter: Tensor) -> bool:
+    return not is_lazy(parameter) and parameter.dim() == 1
+
+
 class GivenParameters:
     """The parameters that an optimizer was given, to tell when a library has swapped them."""
 
@@ -52,7 +57,7 @@ class GivenParameters:
     def add(self, group: Group) -> None:
         self._ids.update(map(id, group["params"]))
         self._group_count += 1
-        self._are_flat &= all(parameter.dim() == 1 for parameter in group["params"])
+        self._are_flat &= all(map(_is_flat, group["params"]))
 
     def refuse_hidden_shards(self, groups: Sequence[Group], what: str) -> None:
         """Raise if a norm over the groups would miss a part of the model."""
@@ -65,7 +70,7 @@ class GivenParameters:
         # DeepSpeed puts a flat partition in the place of each group, and steps one at a time.
         are_partitions = (
             all(len(group["params"]) <= 1 for group in groups)
-            and all(parameter.dim() == 1 for parameter in parameters)
+            and all(map(_is_flat, parameters))
             and (len(parameters) < len(self._ids) or not self._are_flat)
         )
         is_partial = are_partitions or len(groups) < self._group_count

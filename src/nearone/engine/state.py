@@ -45,9 +45,18 @@ def as_counter(value: Any, device: torch.device | str) -> Tensor:
 
 
 def check_state(
-    state: Mapping[str, Any], parameter: Tensor, options: StepOptions, name: str
+    state: Mapping[str, Any],
+    parameter: Tensor,
+    options: StepOptions,
+    name: str,
+    *,
+    is_loaded: bool = False,
 ) -> None:
-    """Raise if the state cannot be this parameter's, whether it is packed or not."""
+    """Raise if the state cannot be this parameter's, whether it is packed or not.
+
+    Unknown tensors in a state that `is_loaded` are another optimizer's. Otherwise a subclass may
+    have put them there.
+    """
     present = {key: value for key, value in state.items() if value is not None}
     if (packing.WORDS in present) != bool(options.packed):
         options = replace(options, packed=None if options.packed else options.rule.moments())
@@ -62,7 +71,7 @@ def check_state(
     essential = [key for key, buffer in options.buffers.items() if not buffer.optional]
     known = (AVERAGE, *options.counters)
     foreign = [k for k, v in present.items() if k not in known and _holds_tensors(v)]
-    if options.buffers.keys() - {AVERAGE} and foreign and buffers.keys() <= {AVERAGE}:
+    if is_loaded and options.buffers.keys() - {AVERAGE} and foreign and buffers.keys() <= {AVERAGE}:
         raise ValueError(
             f"The state of {name} has {foreign} where {list(options.buffers)} are needed. "
             "Load it into the kind of optimizer that saved it."
@@ -141,7 +150,7 @@ def complete_state(
         counters[key] = as_counter(first if state.get(key) is None else state[key], counter_device)
     # 16-bit storage seeds its rounding noise with the step count.
     if options.stores_step or "step" in state or 2 in (dtype.itemsize, parameter.itemsize):
-        state.update(counters)
+        state.update({key: x for key, x in counters.items() if not is_shared(state.get(key))})
 
     for key, (start, *_) in options.buffers.items():
         buffer, dtype = state.get(key), buffer_dtype(parameter, options, key)
@@ -157,6 +166,11 @@ def complete_state(
         else:
             state[key] = buffer.to(parameter.device, dtype)
     return counters
+
+
+def is_shared(counter: Any) -> bool:
+    """Whether other processes count in it too, as in A3C, so that it must stay in the state."""
+    return isinstance(counter, Tensor) and counter.is_cpu and counter.is_shared()
 
 
 def copy_like(parameter: Tensor, values: Tensor, dtype: torch.dtype) -> Tensor:

@@ -10,7 +10,7 @@ from nearone.engine.directions import Direction, new_direction
 from nearone.engine.observer import Observer
 from nearone.engine.parameters import ParameterInfo
 from nearone.engine.stages import StepOptions, lookahead_program
-from nearone.engine.state import State, complete_state, options_for
+from nearone.engine.state import State, complete_state, is_shared, options_for
 from nearone.kernels import layout
 from nearone.kernels.gpu import batch as gpu
 from nearone.kernels.program import VECTOR_DTYPES, Program
@@ -32,6 +32,8 @@ class Task(NamedTuple):
     key of the parameter's state or, if the state does not hold it, the tensor itself."""
     direction: Direction | None = None
     """Only Muon has one."""
+    shared_counters: Sequence[tuple[Tensor, Tensor]] = ()
+    """Each counter of the state that is in shared memory, with the program's float64 copy."""
 
     def tensors(self, gradient: Tensor, weights: Tensor, state: Mapping[str, Any]) -> list[Tensor]:
         return [gradient, weights, *(state[x] if isinstance(x, str) else x for x in self.others)]
@@ -63,6 +65,7 @@ def make_task(
     counters = complete_state(
         state, info.parameter, options, weights.device if on_device else "cpu"
     )
+    counters |= {key: x.clone() for key, x in counters.items() if is_shared(state.get(key))}
     held = [*scratch, *(observer.buffers(info) if observer else [])]
     vectors = [gradient, weights, *(local(state[key]) for key in options.buffers), *held]
 
@@ -72,8 +75,13 @@ def make_task(
         back_end = "torch"
     dtypes = tuple(vector.dtype.to_real() for vector in vectors)
     program = options.program(dtypes, observer.statistics if observer else None)
-    others = [*options.buffers, *held, *(k if k in state else x for k, x in counters.items())]
-    task = Task(info, program, weights.device, back_end, others)
+    others = [
+        *options.buffers,
+        *held,
+        *(k if state.get(k) is x else x for k, x in counters.items()),
+    ]
+    shared = [(state[k], x) for k, x in counters.items() if state.get(k, x) is not x]
+    task = Task(info, program, weights.device, back_end, others, shared_counters=shared)
     if isinstance(options.rule, Muon):
         lookahead, settings = lookahead_program(options, dtypes), options.rule.orthogonalization
         task = task._replace(direction=Direction(info, scratch[0], lookahead, settings))

@@ -119,7 +119,7 @@ class MonitorCallback(MonitorOwner, Callback):
             loss = loss.detach() if isinstance(loss, Tensor) else loss
             # Lightning has divided this one entry by the number of batches in a step.
             self._losses.append(loss * accumulated if self._loss_name == "loss" else loss)
-        stepped = self.monitor.steps > self._steps_before
+        stepped = self.monitor.steps != self._steps_before
         if stepped:
             self._log_step([loss / len(self._losses) for loss in self._losses], self._norm)
         if stepped or self._step_was_tried:  # a skipped step's batches belong to no row

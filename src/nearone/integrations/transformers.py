@@ -111,7 +111,7 @@ class MonitorCallback(MonitorOwner, TrainerCallback):
         self._steps_before = self.monitor.steps
 
     def on_optimizer_step(self, *_: Any, **parts: Any) -> None:
-        if self.monitor.steps > self._steps_before:
+        if self.monitor.steps != self._steps_before:
             self._log_step(self._losses, self._norm)
         else:  # Trainer would drop the gradients where the monitor cannot see the skip
             parts["optimizer"].zero_grad()

@@ -29,7 +29,7 @@ class Alarm:
     def restart(self) -> None:
         self._detector = BreakageDetector()
         self._recent_losses: deque[float] = deque(maxlen=CHECK_STEPS)
-        self._steps = self._steps_when_fed = 0
+        self._steps = self._steps_when_fed = self._last_loss_step = 0
         self.skipped: deque[int] = deque(maxlen=_MOST_SKIPS)
         """Steps that a GPU skipped. They have a row, and their loss is no sign of the weights."""
 
@@ -62,12 +62,16 @@ class Alarm:
             taken = {step: x for step, x in zip(steps, values, strict=True) if 0 < step <= last}
             for step in self.skipped:
                 taken.pop(step, None)
+            self._last_loss_step = max(taken, default=self._last_loss_step)
             self._detector.add_losses(list(taken), list(taken.values()))
 
     def judge(self) -> None:
         self._steps_when_fed = self._steps
         if breakage := self._detector.breakage:
-            self.fire(str(breakage))
+            # A batch with no labels has a NaN loss and harms nothing, so such a loss must last.
+            is_brief = breakage.kind == "non-finite" and self._last_loss_step < breakage.step + 3
+            if not is_brief:
+                self.fire(str(breakage))
 
     def fire(self, cause: str) -> None:
         if not self.has_fired:

@@ -36,9 +36,11 @@ def watch_zero_grad(optimizer: Any, observer: StepObserver) -> Callable[[], None
     @untraced
     @wraps(method)
     def zero_grad(*arguments: Any, **keywords: Any) -> Any:
-        if not observer.is_closed:
+        if not observer.is_closed:  # another library may have wrapped this, and so kept it
             observer.before_zero_grad()
-        return own(*arguments, **keywords) if own else method(owner(), *arguments, **keywords)
+        result = own(*arguments, **keywords) if own else method(owner(), *arguments, **keywords)
+        observer.after_zero_grad()
+        return result
 
     def undo() -> None:
         if (alive := owner()) and not own and alive.zero_grad is zero_grad:

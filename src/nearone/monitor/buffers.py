@@ -1,5 +1,6 @@
 """The tensors that the monitor keeps for each parameter that is being trained."""
 
+import weakref
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 
@@ -28,6 +29,7 @@ _WEIGHT_VALUED = ("anchor", "lowest", "highest", "origin")
 _STAGGERS = {name: place for place, name in enumerate(Statistics(True, True).buffers, start=1)}
 
 
+@torch.inference_mode(False)  # or it could not be written to later
 def _zeros(name: str, parameter: Tensor) -> Tensor:
     dtype = parameter.dtype
     if name not in _WEIGHT_VALUED:
@@ -43,7 +45,9 @@ class ParameterBuffers:
     def __init__(
         self, statistics: Statistics, model: torch.nn.Module | None, zero_finder: ZeroFinder
     ) -> None:
-        self._model, self._full, self._zero_finder = model, statistics.full, zero_finder
+        self._full, self._zero_finder = statistics.full, zero_finder
+        # A model may hold its optimizer, which a monitor must not keep alive.
+        self._model = (lambda: None) if model is None else weakref.ref(model)
         self._in_step = statistics.buffers
         self._saved = tuple(name for name in self._in_step if name != "reference")
         self._saved += _OUTSIDE_THE_STEP * statistics.full
@@ -71,8 +75,9 @@ class ParameterBuffers:
                 raise _removed_or_resized(self.infos[position])
         self.reference = {moves[position]: x for position, x in self.reference.items()}
         self.unmoved = {moves[position] for position in self.unmoved}
-        named = () if self._model is None else self._model.named_parameters()
-        names = {id(parameter): plain_name(name) for name, parameter in named}
+        named = () if (model := self._model()) is None else model.named_parameters()
+        names = {id(old.parameter): old.name for old in self.infos if model is None}
+        names |= {id(parameter): plain_name(name) for name, parameter in named}
         self.infos = [x._replace(name=names.get(id(x.parameter), x.name)) for x in infos]
         self.by_position = moved
         self.sharding = Sharding([info.parameter for info in infos], self._zero_finder.zero)

@@ -103,32 +103,50 @@ class Follower:
             (optimizer.register_state_dict_post_hook, lambda *_: observer.optimizer_saved()),
             (
                 optimizer.register_load_state_dict_post_hook,
-                lambda _: self.engine.set_observer(observer),
+                lambda _: observer.optimizer_loaded(),
             ),
         ):
             hooks.callback(register(hook).remove)  # type: ignore[arg-type]
         return hooks
 
     @untraced
-    def _before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def _before_step(
+        self, optimizer: torch.optim.Optimizer, arguments: Any, keywords: dict[str, Any]
+    ) -> tuple[Any, dict[str, Any]] | None:
         engine, groups = self.engine, optimizer.param_groups
-        self._is_stepping = bool(optimizer.state) or not only_creates_state(
-            groups, engine.zero_finder
-        )
-        if not self._is_stepping:
-            return
+        is_rehearsal = not optimizer.state and only_creates_state(groups, engine.zero_finder)
+        self._is_stepping, self._gradients = not is_rehearsal, []
+        if is_rehearsal:
+            return None
         count = sum(len(group["params"]) for group in groups)
         if engine.plan is None or count != self._parameter_count:
             self._parameter_count = count
             self._start_from_current_weights(groups)
-        if self._alters_gradients is not False and not hasattr(optimizer, "found_inf"):
-            gradients = ((p, p.grad) for group in groups for p in group["params"])
-            self._gradients = [(p, g.clone()) for p, g in gradients if g is not None]
+        if self._alters_gradients is False or hasattr(optimizer, "found_inf"):
+            return None
+        closure = keywords.get("closure", arguments[1] if len(arguments) > 1 else None)
+        if not callable(closure):
+            self._copy_gradients(groups)
+            return None
+
+        def copying_closure() -> Any:
+            loss = closure()
+            self._copy_gradients(groups)
+            return loss
+
+        if "closure" in keywords:
+            return arguments, keywords | {"closure": copying_closure}
+        return (arguments[0], copying_closure, *arguments[2:]), keywords
+
+    def _copy_gradients(self, groups: list[Group]) -> None:
+        """Of several evaluations in a step, as in L-BFGS, the first is at its own weights."""
+        gradients = ((p, p.grad) for group in groups for p in group["params"])
+        self._gradients = self._gradients or [(p, g.clone()) for p, g in gradients if g is not None]
 
     def _start_from_current_weights(self, groups: list[Group]) -> None:
         """What our own engine does as it plans, but before the weights move."""
         infos = list(parameters_of(groups))
-        with self._observer.exclusive():
+        with torch.inference_mode(False), self._observer.exclusive():
             self.engine.given_parameters.refuse_hidden_shards(groups, "a monitor")
             self._observer.planning(infos, GroupTable(groups, _configure))
             self._state.clear()
@@ -152,7 +170,7 @@ class Follower:
         if local(getattr(optimizer, "found_inf", 0)):
             self._observer.skipped_by_scaler()
             return
-        if self._alters_gradients is None:
+        if self._alters_gradients is None and saved:
             pairs = ((parameter.grad, copy) for parameter, copy in saved)
             self._alters_gradients = not all(_is_unchanged(*pair) for pair in pairs)
         altered = [(p, p.grad, copy) for p, copy in saved] if self._alters_gradients else []

@@ -103,7 +103,13 @@ class Monitor:
         if follower:
             observer.hooks.enter_context(follower.attach(self._optimizer, observer))
 
+    def __deepcopy__(self, _: object) -> Self:
+        """A copy of a model that holds its monitor refers to the same one."""
+        return self
+
     def __enter__(self) -> Self:
+        if self._observer.is_closed:
+            raise ValueError("The monitor is closed. Create a new one.")
         return self
 
     def __exit__(
@@ -125,7 +131,6 @@ class Monitor:
     def steps(self) -> int:
         """How many steps it has seen, those before a checkpoint included."""
         with self._engine.lock:
-            self._follow_rollback()
             return self._observer.queue.step_count
 
     @property
@@ -151,7 +156,6 @@ class Monitor:
         with self._engine.lock:
             if self._observer.is_closed:
                 raise ValueError("The monitor is closed. Log before closing it.")
-            self._follow_rollback()
             self._observer.log(numbers)
 
     def figures(self) -> dict[str, float]:
@@ -174,7 +178,6 @@ class Monitor:
         """
         observer = self._observer
         with observer.exclusive():
-            self._follow_rollback()
             if not observer.is_closed:
                 (observer.queue.write if self._buffers.sharding else observer.end_window)()
             return observer.recorder.load()
@@ -216,15 +219,9 @@ class Monitor:
         """Every bound on both measures: its value for this run, or why it has none."""
         return list(self._assess(reference).bounds())
 
-    def _follow_rollback(self) -> None:
-        """Loading an optimizer drops its plan. Shards go back together, at their next step."""
-        if self._engine.plan is None and not (self._observer.is_closed or self._buffers.sharding):
-            self._observer.follow_rollback()
-
     @contextmanager
     def _up_to_date(self) -> Iterator[MonitorState]:
         with self._observer.exclusive():
-            self._follow_rollback()
             self._observer.flush()
             yield self._observer.queue.state
         self._observer.queue.alarm.warn()

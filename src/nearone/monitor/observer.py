@@ -52,14 +52,15 @@ class StepObserver:
         self._optimizer, self._engine, self._describe = weakref.ref(optimizer), engine, describe
         self.statistics, self._buffers, self.recorder = statistics, buffers, recorder
         self.queue = StepQueue(statistics, state, buffers, recorder)
-        self.queue.logs.parameter = _being_trained(buffers.infos)
+        self.queue.logs.follow([info.parameter for info in buffers.infos])
+        self.queue.logs.resume(state.steps)
         self._savepoints = Savepoints(buffers)
         self.hooks = ExitStack()
         """What `close` removes from the optimizer."""
         self._thread: RecordThread | None = None
         self._arrangement: object = None
         self._clock_start: float | None = None
-        self._uses_gpu = self.is_closed = False
+        self._uses_gpu = self._was_loaded = self.is_closed = False
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -75,7 +76,10 @@ class StepObserver:
         places = {id(info.parameter): info.position for info in infos}
         if len(places) < len(infos):
             raise ValueError("A parameter is listed twice; list it once to monitor the run.")
-        self.follow_rollback()
+        # Without a step count, weights that have merely not moved would pass for restored ones.
+        if self._was_loaded or all(options.stores_step for options in groups.options):
+            self._follow_rollback()
+        self._was_loaded = False
         arrangement = groups.options, list(places), [info.group for info in infos]
         # One process may replan alone, and must not then start a collective.
         if arrangement != self._arrangement:
@@ -87,7 +91,8 @@ class StepObserver:
         self._arrangement, self._groups = arrangement, groups
         self._places = np.array([places[id(info.parameter)] for info in own], np.intp)
         self._used_groups = sorted({info.group for info in infos})
-        queue.logs.parameter, queue.group_count = _being_trained(infos), len(groups.options)
+        queue.logs.follow([info.parameter for info in infos])
+        queue.group_count = len(groups.options)
         self._flush_steps = int(np.clip(_FLUSH_ROWS // max(len(infos), 1), *_FLUSH_STEPS))
         if buffers.sharding:  # a flush is then a collective
             self._flush_steps = queue.state.window_length
@@ -177,6 +182,10 @@ class StepObserver:
         with self.exclusive():
             self._savepoints.save(self._optimizer_state, self.queue.state, self.queue.steps)
 
+    def optimizer_loaded(self) -> None:
+        self._was_loaded = True
+        self._engine.drop_plan()
+
     # What the monitor and its hooks call
 
     def log(self, values: Values) -> None:
@@ -194,6 +203,10 @@ class StepObserver:
             self.queue.dropped.append((self.queue.step_count + 1, math.inf))
             self.queue.logs.skipped()
 
+    def after_zero_grad(self) -> None:
+        with self._engine.lock:
+            self.queue.logs.zeroed()
+
     def before_zero_grad(self) -> None:
         """Note a gradient that no step took. That is the only sign of a skip by GradScaler."""
         with self._engine.lock:
@@ -204,12 +217,13 @@ class StepObserver:
                 self._uses_gpu |= not largest.is_cpu
                 entry = largest.item() if largest.is_cpu else largest
                 self.queue.dropped.append((self.queue.step_count + 1, entry))
+            self.queue.logs.settle()
 
     @property
     def _optimizer_state(self) -> Mapping[Any, Any]:
         return getattr(self._optimizer(), "state", {})
 
-    def follow_rollback(self) -> None:
+    def _follow_rollback(self) -> None:
         """If the optimizer and the weights are back at a save, supersede the steps since."""
         queue = self.queue
         step = self._savepoints.restored_step(self._optimizer_state, queue.step_count)
@@ -276,9 +290,3 @@ class StepObserver:
                 finally:
                     self.recorder.close()
         self.queue.alarm.warn()
-
-
-def _being_trained(infos: Sequence[ParameterInfo]) -> Tensor | None:
-    parameters = [info.parameter for info in infos]
-    with_gradient = (x for x in parameters if x.grad is not None)
-    return next(with_gradient, next((x for x in parameters if x.requires_grad), None))

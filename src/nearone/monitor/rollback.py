@@ -140,10 +140,15 @@ class Savepoints:
         return float(next((own["step"] for own in states if own.get("step") is not None), 0))
 
     def _checksum(self) -> int:
-        """The weights' bits as integers, since a sum of floats would miss a small change."""
         parameters = (info.parameter for info in self._buffers.infos)
-        weights = (local(x).detach() for x in parameters if not is_lazy(x))
-        readable = (x for x in weights if layout.is_plain(x) and layout.has_its_memory(x))
-        floats = (x for x in map(layout.real_view, readable) if x.dtype in KERNEL_DTYPES)
-        bits = (x.view(_INTEGERS[x.itemsize]) for x in floats)
-        return hash(tuple(total.item() for total in [x.sum(dtype=x.dtype) for x in bits]))
+        weights = (local(x).detach() for x in parameters if not (is_lazy(x) or x.is_meta))
+        totals = [_total(layout.real_view(x)) for x in weights if layout.has_its_memory(x)]
+        return hash(tuple(total.item() for total in totals))
+
+
+def _total(weights: Tensor) -> Tensor:
+    """Of the bits as integers where they can be read, as a sum of floats misses a small change."""
+    if not (layout.is_plain(weights) and weights.dtype in KERNEL_DTYPES):
+        return weights.float().sum().nan_to_num()
+    bits = weights.view(_INTEGERS[weights.itemsize])
+    return bits.sum(dtype=bits.dtype)

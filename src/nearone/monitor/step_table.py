@@ -60,7 +60,8 @@ class StepTable:
         self.scalars = Reported(*array[:_SCALAR_COUNT])
         self.by_tensor = dict(zip(reductions, array[_SCALAR_COUNT:], strict=True))
         self.totals = {
-            name: reductions[name].numpy.reduce(x, axis=1) for name, x in self.by_tensor.items()
+            name: each.numpy.reduce(self.by_tensor[name], axis=1, initial=each.identity)
+            for name, each in reductions.items()
         }
         self.steps = np.arange(first_step, first_step + len(steps))
         self.active = ~np.isnan(self.scalars.t)

@@ -38,8 +38,8 @@ class Optimizer(torch.optim.Optimizer):
     _is_averaged = False
     """Whether it is inside `averaged()`."""
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
         if "__init__" in vars(cls):
             cls.keywords = spell_out_keywords(cls.__init__) or cls.keywords
 
@@ -58,6 +58,7 @@ class Optimizer(torch.optim.Optimizer):
     def _start_engine(self) -> None:
         self.engine = Engine(self, takes_sparse=self._takes_sparse)
         self._warned: set[str] = set()
+        self._own_defaults = dict(self.defaults)  # what a subclass adds later is not ours to check
 
     def _rule(self, group: Group) -> Rule:
         """The rule for a copy of a group, whose values have been checked."""
@@ -65,7 +66,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _values(self, group: Group) -> Group:
         """A checked copy of a group's settings, to which a subclass can add what it implies."""
-        return checks.checked(group, self.defaults)
+        return checks.checked(group, self._own_defaults)
 
     def _configure(self, group: Group) -> GroupConfig:
         values = self._values(group)
@@ -104,7 +105,7 @@ class Optimizer(torch.optim.Optimizer):
             group["state_dtype"] = checks.dtype_name(group["state_dtype"])
         for name in group.keys() & {*self.defaults, *KEYWORD_DEFAULTS}:
             group[name] = checkpoints.plain_data(group[name])
-        if isinstance(group.get("betas"), list):
+        if isinstance(group.get("betas"), list | tuple):
             group["betas"] = tuple(group["betas"])
 
     def add_param_group(self, param_group: Group) -> None:
@@ -146,11 +147,11 @@ class Optimizer(torch.optim.Optimizer):
             self._check_can_step()
             with torch.enable_grad():
                 loss = closure()
-        self._step()
+        self._step_engine()
         return loss
 
     @untraced  # already one fused kernel, and its addresses cannot be traced
-    def _step(self) -> None:
+    def _step_engine(self) -> None:
         with self.engine.lock:
             self._check_can_step()
             self.engine.step(self.param_groups, self.state, self._configure)
@@ -242,11 +243,13 @@ class Optimizer(torch.optim.Optimizer):
         defaults = dict(state.get("defaults") or self.defaults)
         _Torch.__setstate__(self, state)
         self.defaults = defaults  # torch adds `differentiable`, which not every signature has
-        if "engine" not in vars(self):
+        if vars(self).get("engine") is None:
             self._start_engine()
             for group in self.param_groups:
                 self.engine.given_parameters.add(group)
         self.engine.drop_plan()
+        if self.engine.observer:
+            self.engine.observer.optimizer_loaded()
 
     def state_dict(self) -> dict[str, Any]:
         """As in torch. Its groups hold only plain data, and its step counts are on the CPU."""

@@ -33,7 +33,7 @@ def plain_data(value: Any) -> Any:
     """
     if isinstance(value, np.generic | np.ndarray):
         value = tuple(value.tolist()) if value.ndim else value.item()
-    if isinstance(value, bool | bytes | Tensor):
+    if isinstance(value, bool | bytes | Tensor) or hasattr(value, "_fields"):  # a named tuple
         return value
     if isinstance(value, str):
         return str.__str__(value)
@@ -146,7 +146,7 @@ def _restored(
 ) -> State:
     """A checkpoint's state for a parameter, checked, and sharing no memory with another's."""
     parameter = info.parameter
-    check_state(saved, parameter, options, info.name)
+    check_state(saved, parameter, options, info.name, is_loaded=True)
     state = {key: value for key, value in saved.items() if value is not None}
     options = options_for(parameter, options)
     for key, value in state.items():
