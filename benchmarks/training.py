@@ -8,15 +8,17 @@ from nearone.workloads import text
 
 
 class Job:
-    def __init__(self, model, data, loss, batch_size):
+    def __init__(self, model, data, loss, batch_size, scored=128):
         self.model, self.data, self.loss, self.batch_size = model, data, loss, batch_size
         generator = torch.Generator().manual_seed(0)
-        self._held = torch.randperm(len(data), generator=generator)[: 128 * batch_size]
+        self._held = torch.randperm(len(data), generator=generator)[: scored * batch_size]
 
     def train(self, optimizer, rates, model=None):
         """A step for each rate."""
         for rate in rates:
-            optimizer.param_groups[0]["lr"] = rate
+            group = optimizer.param_groups[0]
+            # torchao insists that its rate stay one tensor.
+            group["lr"] = group["lr"].fill_(rate) if torch.is_tensor(group["lr"]) else rate
             optimizer.zero_grad()
             batch = self.data[torch.randint(len(self.data), (self.batch_size,))]
             self.loss(model or self.model, batch).backward()
@@ -24,7 +26,7 @@ class Job:
 
     @torch.no_grad()
     def score(self, model=None):
-        """The training loss, on 128 fixed batches."""
+        """The training loss, on `scored` fixed batches."""
         losses = [self.loss(model or self.model, self.data[rows]) for rows in self._held.chunk(16)]
         return torch.stack(losses).mean().item()
 
