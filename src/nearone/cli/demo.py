@@ -14,6 +14,8 @@ import nearone
 from nearone import report
 from nearone.record import holds_run
 from nearone.report.page import check_destination
+from nearone.report.run.bounds import tightest_bound
+from nearone.report.text import bullet
 from nearone.workloads.synthetic import NoisyQuadratic
 from nearone.workloads.text import (
     CONTEXT,
@@ -26,7 +28,6 @@ from nearone.workloads.text import (
 BATCH_SIZE, LR = 16, 3e-3
 TIMED_STEPS = 100
 THEOREM_RATES = {"theorem-3.3": 0.01, "theorem-3.6": 0.3}
-PAGES = {"theorems.html": list(THEOREM_RATES), "report.html": ["transformer"]}
 
 
 class TimedTraining:
@@ -62,19 +63,23 @@ def run(arguments: argparse.Namespace) -> int:
     folder = arguments.out or Path("runs", time.strftime("demo-%Y%m%d-%H%M%S"))
     if any(holds_run(folder / name) for name in ("transformer", *THEOREM_RATES)):
         raise FileExistsError(f"{folder} already holds a demo's runs. Choose another --out.")
-    for page in PAGES:
-        check_destination(folder / page)
+    page, theorems = folder / "report.html", folder / "theorems.html"
+    check_destination(page)
+    check_destination(theorems)
     torch.manual_seed(0)
     comparison = train_transformer(folder / "transformer", arguments.steps)
     for name, lr in THEOREM_RATES.items():
         train_quadratic(folder / name, name.removeprefix("theorem-"), lr, arguments.steps)
 
-    print("The paper's theorems are infinite on a transformer, so first a noisy quadratic:\n")
-    for page, names in PAGES.items():
-        runs = [nearone.load_run(folder / name) for name in names]
-        report.write_html(runs, folder / page)
-        print(report.summary(runs), f"Open {folder / page}\n", sep="\n")
-    print(comparison)
+    transformer = nearone.load_run(folder / "transformer")
+    quadratics = {name: nearone.load_run(folder / name) for name in THEOREM_RATES}
+    report.write_html(transformer, page)
+    report.write_html(list(quadratics.values()), theorems)
+    print(report.summary(transformer), f"Open {page}", "", comparison, "", sep="\n")
+    print("The paper's theorems are infinite on a transformer. On a noisy quadratic:")
+    for name, quadratic in quadratics.items():
+        print(bullet(f"{name}: {' '.join(tightest_bound(quadratic))}", False, indent="  "))
+    print(f"Open {theorems}")
     return 0
 
 
