@@ -1,8 +1,9 @@
 """How often `nearone.diagnose` names a planted fault, and how often it warns of a healthy run."""
 
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from time import perf_counter
 
@@ -10,17 +11,18 @@ import numpy as np
 import torch
 
 import nearone
-from benchmarks.faults import best_rate, cases, train
+from benchmarks.faults import Case, best_rate, cases, train
 from benchmarks.timing import table, target
-from benchmarks.tiny_models import DESIGN, HELD_OUT
-from nearone.breakage import BreakageDetector
+from benchmarks.tiny_models import DESIGN, HELD_OUT, LITTLE_NOISE
 from nearone.record import RecordWriter
 
-# The thresholds were set on the first of these. The other two were kept out of the design.
+# The checks were designed on the first two of these. The others were kept out of the design.
 SETS = {
     "Design": (DESIGN, (100, 101)),
-    "New seeds": (DESIGN, (200, 201)),
-    "New models": (HELD_OUT, (200, 201, 202, 203, 204)),
+    "Little noise": (LITTLE_NOISE, (100,)),
+    "New seeds": (DESIGN, (300, 301)),
+    "Little noise, new seed": (LITTLE_NOISE, (300,)),
+    "New models": (HELD_OUT, (300, 301, 302, 303, 304)),
 }
 WRONG_RATES = ("rate too high", "rate too low")
 
@@ -37,51 +39,49 @@ def is_right(case, problem, diagnosis):
     )
 
 
-def first_alarm(run):
-    """The step at which a detector that gets ten steps at a time first calls the run broken."""
-    detector, steps = BreakageDetector(), run.steps["step"]
-    losses = run.steps.get("loss", np.full(len(steps), np.nan))
-    for start in range(0, len(steps), 10):
-        rows = np.arange(start, min(start + 10, len(steps)))
-        detector.add_gradient_norms(steps[rows], run.steps["gradient_norm"][rows])
-        logged = rows[~np.isnan(losses[rows])]
-        detector.add_losses(steps[logged], losses[logged])
-        if detector.breakage:
-            return steps[rows[-1]]
-    return None
+def outcomes(problem, case, rate, seed, healthy):
+    """Whether one run passed each test that applies to it.
 
-
-def outcomes(problem, case, rate, seed):
-    """Whether the diagnosis of one run passed each test that applies to it."""
+    `healthy` has the final losses of this seed's healthy runs, which come first and fill it.
+    """
     with tempfile.TemporaryDirectory() as folder:
-        final = train(problem, case, rate, seed, Path(folder, "run"))
-        run = nearone.load_run(Path(folder, "run"))
-    diagnosis, alarm = nearone.diagnose(run), first_alarm(run)
+        final, alarm = train(problem, case, rate, seed, Path(folder, "run"))
+        diagnosis = nearone.diagnose(Path(folder, "run"))
     right = is_right(case, problem, diagnosis)
     if case.kind is None:
+        healthy[case] = final
         return right, {"warned": not right, "false alarm": alarm is not None}
     passed = {"named": right, "first": right and diagnosis.findings[0].kind == case.kind}
+    passed["worse"] = final > healthy[Case(schedule=case.schedule)]
+    if passed["worse"]:
+        passed["named if worse"] = right
     if case.kind in ("non-finite", "diverged"):
         passed["alarm"] = alarm is not None and 0 <= alarm - case.step <= 50
     if case.kind in WRONG_RATES:
         passed["rate"] = right
+        if passed["worse"]:
+            passed["rate if worse"] = right
         if right:
             advised = replace(case, rate=case.rate * (diagnosis.action.factor or 1))
-            passed["helped"] = train(problem, advised, rate, seed) < final
+            passed["helped"] = train(problem, advised, rate, seed).loss < final
     return right, passed
 
 
 def evaluate(problems, seeds, rates):
-    by_case, by_test, wrong = defaultdict(list), defaultdict(list), defaultdict(int)
-    for index, (model, problem) in enumerate(problems.items()):
-        for seed in seeds:
-            for name, case in cases(10 * seed + index).items():
-                right, passed = outcomes(problem, case, rates[model], seed)
-                by_case[name].append(right)
-                wrong[f"{model}: {name}"] += not right
-                for test, value in passed.items():
-                    by_test[test].append(value)
-    return by_case, by_test, [f"{name} ({count})" for name, count in wrong.items() if count]
+    by_case, by_test, wrong = defaultdict(list), defaultdict(list), Counter()
+    harmless = Counter()
+    for (index, (model, problem)), seed in product(enumerate(problems.items()), seeds):
+        healthy = {}
+        for name, case in cases(10 * seed + index).items():
+            if model in LITTLE_NOISE and case.kind not in (None, *WRONG_RATES):
+                continue
+            right, passed = outcomes(problem, case, rates[model], seed, healthy)
+            by_case[name].append(right)
+            wrong[f"{model}: {name}"] += not right
+            harmless[name] += not passed.get("worse", True)
+            for test, value in passed.items():
+                by_test[test].append(value)
+    return by_case, by_test, wrong, harmless
 
 
 def long_run_seconds(steps=10**6):
@@ -104,27 +104,39 @@ def count(values):
     return f"{sum(values)} of {len(values)}"
 
 
-def main():
-    torch.set_num_threads(1)
-    rates = {name: best_rate(problem) for name, problem in (DESIGN | HELD_OUT).items()}
-    table("The best rates", [{name: f"{rate:g}" for name, rate in rates.items()}])
-    results = {name: evaluate(*each, rates) for name, each in SETS.items()}
+def tally(counts):
+    return "; ".join(f"{name} ({count})" for name, count in (+counts).items()) or "none"
+
+
+def show(results):
     rows = [
         {"Run": case} | {name: count(by_case[case]) for name, (by_case, *_) in results.items()}
         for case in cases(0)
     ]
     table("Runs diagnosed rightly", rows)
-    for name, (_, tests, wrong) in results.items():
-        print(f"\n{name}. Wrong: {'; '.join(wrong) or 'none'}")
+    for name, (_, tests, wrong, harmless) in results.items():
+        print(f"\n{name}. Wrong: {tally(wrong)}")
+        print(f"Planted faults that ended no worse than the healthy run: {tally(harmless)}")
         for test, what, limit in (
             ("named", "faults named", {"at_least": 0.9}),
+            ("named if worse", "the same, of those that ended worse", {"at_least": 0.9}),
             ("warned", "healthy runs with a warning", {"at_most": 0.05}),
             ("rate", "rates 20 times off that are named", {"at_least": 0.9}),
-            ("helped", "of those, the advice lowers the loss", {"at_least": 0.9}),
-            ("alarm", "broken runs noticed within 50 steps", {"at_least": 0.9}),
-            ("false alarm", "healthy runs ever called broken", {"at_most": 0.05}),
+            ("rate if worse", "the same, of those that ended worse", {"at_least": 0.9}),
+            ("helped", "named rates whose advice lowers the loss", {"at_least": 0.9}),
+            ("alarm", "broken runs warned of within 50 steps", {"at_least": 0.9}),
+            ("false alarm", "healthy runs warned of while training", {"at_most": 0.05}),
         ):
-            target(f"{what}, {count(tests[test])}", np.mean(tests[test]), **limit)
+            if tests[test]:
+                target(f"{what}, {count(tests[test])}", np.mean(tests[test]), **limit)
         print(f"- faults that are the first finding: {count(tests['first'])}")
+
+
+def main():
+    torch.set_num_threads(1)
+    problems = DESIGN | LITTLE_NOISE | HELD_OUT
+    rates = {name: best_rate(problem) for name, problem in problems.items()}
+    table("The best rates", [{name: f"{rate:g}" for name, rate in rates.items()}])
+    show({name: evaluate(*each, rates) for name, each in SETS.items()})
     print()
     target("seconds to diagnose a million steps", long_run_seconds(), at_most=1)

@@ -4,6 +4,7 @@ import math
 import random
 import warnings
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -40,6 +41,11 @@ class Case:
     log_every: int | None = 1
 
 
+class Result(NamedTuple):
+    loss: float  # at the end: on the validation samples, or on the full batch
+    alarm: int | None  # the step at which the monitor warned that the run had broken
+
+
 def cases(seed):
     """The seed picks each fault's step, and its schedule where that is free."""
     pick = random.Random(seed)
@@ -73,21 +79,27 @@ def cases(seed):
 
 
 def train(problem, case, best_rate, seed, path=None):
-    """Train, keeping a record if there is a path, and give the final validation loss."""
+    """Train, keeping a record if there is a path."""
     inputs, targets = problem.data()
     torch.manual_seed(seed)
     model = problem.build()
     pool = 64 if case.plant == "few samples" else SAMPLES - VALIDATION
     batches = VALIDATION + torch.randint(pool, (case.steps, problem.batch))
+    scored, alarm = slice(VALIDATION), None
+    if problem.is_full_batch:
+        batches[:] = scored = VALIDATION + torch.arange(problem.batch)
     optimizer = _optimizer(problem, case, model, best_rate * case.rate, batches[0])
     peaks = [group["lr"] for group in optimizer.param_groups]
 
     @torch.no_grad()
     def validate():
-        return problem.loss(model(inputs[:VALIDATION]), targets[:VALIDATION]).item()
+        return problem.loss(model(inputs[scored]), targets[scored]).item()
 
-    with warnings.catch_warnings(), nearone.Monitor(optimizer, path, model=model) as monitor:
-        warnings.simplefilter("ignore", RuntimeWarning)
+    with (
+        warnings.catch_warnings(record=True) as heard,
+        nearone.Monitor(optimizer, path, model=model) as monitor,
+    ):
+        warnings.simplefilter("always", RuntimeWarning)
         for step, rows in enumerate(batches, 1):
             share = SCHEDULES[case.schedule]((step - 1) / case.steps)
             jump = 300 if case.plant == "jump" and step >= case.step else 1
@@ -104,12 +116,14 @@ def train(problem, case, best_rate, seed, path=None):
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-            if path and case.log_every and step % case.log_every == 0:
+            if case.log_every and step % case.log_every == 0:
                 monitor.log(loss=loss)
-                if step % 40 == 0:
+                if path and step % 40 == 0 and not problem.is_full_batch:
                     monitor.log(val_loss=validate())
+            if not alarm and any("the run has broken" in str(each.message) for each in heard):
+                alarm = step
     final = validate()
-    return final if math.isfinite(final) else math.inf
+    return Result(final if math.isfinite(final) else math.inf, alarm)
 
 
 def _optimizer(problem, case, model, rate, first_rows):
@@ -131,4 +145,4 @@ def _optimizer(problem, case, model, rate, first_rows):
 def best_rate(problem):
     """The best of a grid with a factor 2 between rates, under warm-up and a cosine."""
     rates = [0.001 * 2**power for power in range(9)]
-    return min(rates, key=lambda rate: train(problem, Case(schedule="cosine"), rate, seed=0))
+    return min(rates, key=lambda rate: train(problem, Case(schedule="cosine"), rate, seed=0).loss)

@@ -1,8 +1,8 @@
-"""Nine tiny models on synthetic data, each of which trains in about a second."""
+"""Tiny models on synthetic data, each of which trains in about a second."""
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 SAMPLES, VALIDATION = 40_000, 512
 VOCABULARY, LENGTH = 12, 8
+NODES, FEATURES = 6, 4
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Problem:
     loss: Callable  # outputs, targets -> loss
     layer: str  # the tensor in which faults are planted
     batch: int = 32
+    is_full_batch: bool = False
 
 
 def seeded(make):
@@ -207,6 +209,57 @@ def rating_data():
     return pairs, ratings[pairs[:, 0], pairs[:, 1], None] / ratings.std() + noise
 
 
+class GraphNetwork(nn.Module):
+    """A graph is a row for each node: its features, and then its links."""
+
+    def __init__(self, width=24):
+        super().__init__()
+        self.first, self.head = nn.Linear(FEATURES, width), nn.Linear(width, 1)
+        self.rounds = nn.ModuleList(nn.Linear(2 * width, width) for _ in range(2))
+
+    def forward(self, graphs):
+        features, links = graphs.split([FEATURES, NODES], dim=-1)
+        x = self.first(features)
+        for layer in self.rounds:
+            x = F.relu(layer(torch.cat([x, links @ x], dim=-1)))
+        return self.head(x)
+
+
+@seeded
+def graph_data():
+    """A node's class depends on its own features and on its neighbours'."""
+    features = torch.randn(SAMPLES, NODES, FEATURES)
+    links = (torch.rand(SAMPLES, NODES, NODES) < 0.3).float()
+    links = links / links.sum(-1, keepdim=True).clamp(min=1)
+    seen = torch.cat([features, links @ features], dim=-1).flatten(0, 1)
+    scores = teacher(seen, 1).view(SAMPLES, NODES, 1)
+    labels = scores + 0.3 * torch.randn_like(scores) > 0
+    return torch.cat([features, links], dim=-1), labels.float()
+
+
+class Denoiser(nn.Module):
+    """A diffusion model. The last input is the noise level, which scales and shifts each layer."""
+
+    def __init__(self, width=48):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(8, width), nn.Linear(width, width)])
+        self.level = mlp(1, 16, 4 * width, activation=nn.SiLU)
+        self.head = nn.Linear(width, 8)
+
+    def forward(self, inputs):
+        x, film = inputs[:, :-1], self.level(inputs[:, -1:]).unflatten(1, (2, 2, -1))
+        for layer, (scale, shift) in zip(self.layers, film.permute(1, 2, 0, 3), strict=True):
+            x = F.silu(F.layer_norm(layer(x), scale.shape[1:]) * (1 + scale) + shift)
+        return self.head(x)
+
+
+@seeded
+def diffusion_data():
+    clean, noise = teacher(torch.randn(SAMPLES, 2), 8), torch.randn(SAMPLES, 8)
+    angle = torch.rand(SAMPLES, 1) * torch.pi / 2
+    return torch.cat([angle.cos() * clean + angle.sin() * noise, angle], dim=1), noise
+
+
 DESIGN = {
     "MLP": Problem(
         lambda: mlp(12, 48, 48, 4), lambda: regression_data(0.4), F.mse_loss, "2.weight"
@@ -224,8 +277,17 @@ DESIGN = {
     "Autoencoder": Problem(
         lambda: mlp(24, 48, 6, 48, 24, activation=nn.GELU), manifold_data, F.mse_loss, "4.weight"
     ),
-}
-HELD_OUT = {
     "Residual net": Problem(Residual, class_data, F.cross_entropy, "blocks.0.1.weight"),
     "Recommender": Problem(Recommender, rating_data, F.mse_loss, "items.weight"),
+}
+LITTLE_NOISE = {
+    "Noiseless MLP": replace(DESIGN["MLP"], data=lambda: regression_data(0.0)),
+    "Full-batch MLP": replace(DESIGN["MLP"], batch=256, is_full_batch=True),
+    "Full-batch autoencoder": replace(DESIGN["Autoencoder"], batch=128, is_full_batch=True),
+}
+HELD_OUT = {
+    "Graph network": Problem(
+        GraphNetwork, graph_data, F.binary_cross_entropy_with_logits, "rounds.0.weight", 16
+    ),
+    "Diffusion model": Problem(Denoiser, diffusion_data, F.mse_loss, "layers.1.weight"),
 }
