@@ -39,20 +39,20 @@ def is_right(case, problem, diagnosis):
     )
 
 
-def outcomes(problem, case, rate, seed, healthy):
+def outcomes(problem, case, rates, seed, healthy):
     """Whether one run passed each test that applies to it.
 
     `healthy` has the final losses of this seed's healthy runs, which come first and fill it.
     """
     with tempfile.TemporaryDirectory() as folder:
-        final, alarm = train(problem, case, rate, seed, Path(folder, "run"))
+        final, alarm = train(problem, case, rates, seed, Path(folder, "run"))
         diagnosis = nearone.diagnose(Path(folder, "run"))
     right = is_right(case, problem, diagnosis)
     if case.kind is None:
         healthy[case] = final
         return right, {"warned": not right, "false alarm": alarm is not None}
     passed = {"named": right, "first": right and diagnosis.findings[0].kind == case.kind}
-    passed["worse"] = final > healthy[Case(schedule=case.schedule)]
+    passed["worse"] = final > healthy[Case(schedule=case.schedule, tuned_for=case.tuned_for)]
     if passed["worse"]:
         passed["named if worse"] = right
     if case.kind in ("non-finite", "diverged"):
@@ -63,7 +63,7 @@ def outcomes(problem, case, rate, seed, healthy):
             passed["rate if worse"] = right
         if right:
             advised = replace(case, rate=case.rate * (diagnosis.action.factor or 1))
-            passed["helped"] = train(problem, advised, rate, seed).loss < final
+            passed["helped"] = train(problem, advised, rates, seed).loss < final
     return right, passed
 
 
@@ -135,8 +135,11 @@ def show(results):
 def main():
     torch.set_num_threads(1)
     problems = DESIGN | LITTLE_NOISE | HELD_OUT
-    rates = {name: best_rate(problem) for name, problem in problems.items()}
-    table("The best rates", [{name: f"{rate:g}" for name, rate in rates.items()}])
+    rates = {
+        name: {schedule: best_rate(problem, schedule) for schedule in ("cosine", "constant")}
+        for name, problem in problems.items()
+    }
+    table("The best rates", [{"Model": name} | best for name, best in rates.items()])
     show({name: evaluate(*each, rates) for name, each in SETS.items()})
     print()
     target("seconds to diagnose a million steps", long_run_seconds(), at_most=1)

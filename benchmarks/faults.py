@@ -36,6 +36,7 @@ class Case:
     schedule: str = "constant"
     steps: int = STEPS
     rate: float = 1.0  # over the best one
+    tuned_for: str = "cosine"  # the schedule under which that is the best
     clip: float | None = None  # over the first gradient's norm
     plant: str | None = None
     log_every: int | None = 1
@@ -58,6 +59,7 @@ def cases(seed):
 
     return {
         **{f"healthy, {name}": Case(schedule=name) for name in SCHEDULES},
+        "healthy, best constant rate": Case(tuned_for="constant"),
         "healthy, 200 steps": Case(schedule="cosine", steps=200),
         "healthy, loss every 10 steps": Case(schedule="cosine", log_every=10, clip=20),
         "healthy, no loss": Case(schedule="linear", log_every=None),
@@ -67,9 +69,9 @@ def cases(seed):
         "bad batch": fault("spike", "bad batch", step=step()),
         "bad batch, clipped": fault("spike", "bad batch", step=step(), clip=5),
         "shuffled targets": fault("not learning", "shuffle"),
-        "rate 20 times too high, constant": Case("rate too high", rate=20),
+        "rate 20 times too high, constant": Case("rate too high", rate=20, tuned_for="constant"),
         "rate 20 times too high, cosine": Case("rate too high", rate=20, schedule="cosine"),
-        "rate 20 times too low, constant": Case("rate too low", rate=1 / 20),
+        "rate 20 times too low, constant": Case("rate too low", rate=1 / 20, tuned_for="constant"),
         "rate 20 times too low, cosine": Case("rate too low", rate=1 / 20, schedule="cosine"),
         "64 training samples": fault("overfitting", "few samples"),
         "a layer's gradient is zero": fault("dead layer", "dead"),
@@ -78,7 +80,7 @@ def cases(seed):
     }
 
 
-def train(problem, case, best_rate, seed, path=None):
+def train(problem, case, best_rates, seed, path=None):
     """Train, keeping a record if there is a path."""
     inputs, targets = problem.data()
     torch.manual_seed(seed)
@@ -88,7 +90,8 @@ def train(problem, case, best_rate, seed, path=None):
     scored, alarm = slice(VALIDATION), None
     if problem.is_full_batch:
         batches[:] = scored = VALIDATION + torch.arange(problem.batch)
-    optimizer = _optimizer(problem, case, model, best_rate * case.rate, batches[0])
+    rate = best_rates[case.tuned_for] * case.rate
+    optimizer = _optimizer(problem, case, model, rate, batches[0])
     peaks = [group["lr"] for group in optimizer.param_groups]
 
     @torch.no_grad()
@@ -142,7 +145,11 @@ def _optimizer(problem, case, model, rate, first_rows):
     return nearone.AdamW(groups, lr=rate, max_grad_norm=limit)
 
 
-def best_rate(problem):
-    """The best of a grid with a factor 2 between rates, under warm-up and a cosine."""
+def best_rate(problem, schedule):
+    """The best of a grid with a factor 2 between rates.
+
+    A constant rate does best well below a cosine's peak, so 1/20 of that peak may be no fault.
+    """
+    case = Case(schedule=schedule, tuned_for=schedule)
     rates = [0.001 * 2**power for power in range(9)]
-    return min(rates, key=lambda rate: train(problem, Case(schedule="cosine"), rate, seed=0).loss)
+    return min(rates, key=lambda rate: train(problem, case, {schedule: rate}, seed=0).loss)
