@@ -151,7 +151,10 @@ class _Rise:
             self._blocks_above, self._blocks_below = self._blocks_above + 1, 0
             # Two values will do where the loss is logged seldom.
             is_long = block.last_step - self._rise.step >= _PATIENCE * _BLOCK_STEPS
-            self._has_lasted |= self._blocks_above >= (2 if is_long else _PATIENCE)
+            if not self._has_lasted and self._blocks_above >= (2 if is_long else _PATIENCE):
+                # A level that hovers about the limit is no recovery: it must come well below.
+                self._recovered_below -= max(self._recovered_below - self._rise.before, 0) / 4
+                self._has_lasted = True
             return
         self._blocks_below += 1
         if not self._has_lasted or self._blocks_below >= _PATIENCE:

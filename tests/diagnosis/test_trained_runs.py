@@ -16,9 +16,20 @@ RATE = 0.004
 def train(tmp_path, set_threads):
     set_threads(1)
 
-    def run(steps=800, *, lr=RATE, schedule=None, at=None, samples=20_000, groups=None, **options):
+    def run(
+        steps=800,
+        *,
+        lr=RATE,
+        schedule=None,
+        at=None,
+        samples=20_000,
+        groups=None,
+        seed=0,
+        shuffle=0,
+        **options,
+    ):
         """`at` maps a step to what happens to the third layer's input there."""
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
         x = torch.randn(20_500, 12)
         y = torch.tanh(x @ torch.randn(12, 16) / 2) @ torch.randn(16, 4) / 3
         y += 0.4 * torch.randn_like(y)
@@ -31,7 +42,7 @@ def train(tmp_path, set_threads):
                 if schedule:
                     optimizer.param_groups[0]["lr"] = lr * schedule(step)
                 hidden = body(x[rows]) * (at or {}).get(step, 1)
-                loss = (model[4](hidden) - y[rows]).square().mean()
+                loss = (model[4](hidden) - y[rows.roll(shuffle)]).square().mean()
                 optimizer.zero_grad()
                 loss.backward()
                 optimizer.step()
@@ -93,10 +104,21 @@ def test_a_bad_batch_is_a_spike(train, max_grad_norm):
     assert "The run recovered" in diagnosis.findings[0].text
 
 
-def test_a_rate_25_times_too_high(train):
-    diagnosis = train(1500, lr=25 * RATE)
+@pytest.mark.parametrize("seed", range(6))
+def test_a_rate_25_times_too_high(train, seed):
+    diagnosis = train(1500, lr=25 * RATE, seed=seed)
     assert kinds(diagnosis) == ["rate too high"]
     assert diagnosis.action.factor <= 0.2
+
+
+def test_a_high_peak_is_named_although_the_decay_has_ended(train):
+    diagnosis = train(lr=0.3, schedule=lambda step: min(step / 40, (800 - step) / 760))
+    assert "rate too high" in kinds(diagnosis)
+    assert (diagnosis.action.kind, diagnosis.action.step) == ("lower rate", 0)
+
+
+def test_shuffled_targets(train):
+    assert kinds(train(lr=0.01, shuffle=1)) == ["not learning"]
 
 
 @pytest.mark.parametrize("steps", [200, 1500])

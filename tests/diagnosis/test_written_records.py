@@ -68,7 +68,12 @@ def test_the_text_leads_with_the_verdict_and_labels_figures(record):
     assert not figures(diagnosis)["Loss now"].exact
 
 
-@pytest.mark.parametrize("steps", [0, 1, 2, 9, 21, 200])
+def test_a_run_without_steps_is_not_healthy(record):
+    diagnosis = diagnose(record(0))
+    assert (diagnosis.headline, diagnosis.action.kind) == ("Warning: no steps", "check")
+
+
+@pytest.mark.parametrize("steps", [1, 2, 9, 21, 200])
 def test_short_runs_are_healthy(record, steps):
     diagnosis = diagnose(record(steps))
     assert (diagnosis.verdict, diagnosis.action.kind) == ("healthy", "keep going")
@@ -115,6 +120,24 @@ def test_a_spike_says_whether_the_run_recovered(record):
     assert (diagnosis.verdict, diagnosis.action.kind) == ("warning", "go back")
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_noisy_dips_are_no_recovery(record, seed):
+    def loss(step, _):
+        noise = np.random.default_rng(seed).normal(0, 0.06, len(step))
+        return np.where(step == 700, 50, 0.31 + np.exp(-step / 50) + 0.11 * (step > 700) + noise)
+
+    (spike,) = diagnose(record(loss=loss)).findings
+    assert "has not recovered:" in spike.text
+
+
+def test_a_restart_may_give_back_what_the_decay_gained(record):
+    def restart(step, usual):
+        return usual * np.where((step > 800) & (step < 900), 0.01, 1)
+
+    assert diagnose(record(lr=restart, loss=since(900, 2.5))).verdict == "healthy"
+    assert diagnose(record(lr=restart, loss=since(900, 9))).verdict == "broken"
+
+
 def test_of_many_spikes_the_largest_are_listed(record):
     def growing(step, usual):
         return np.where(step % 100, usual, 10 ** (step / 100))
@@ -157,6 +180,38 @@ def test_often_clipped(record):
     assert "rate was not judged" in str(inferred)
     assert "limit to about 2" in known.next_step
     assert kinds(diagnose(record(gradient_norm=lambda _, usual: np.minimum(usual, 1.1)))) == []
+
+
+@pytest.mark.parametrize("period", [1, 10, 50])
+@pytest.mark.parametrize("own", [None, lambda _, usual: 0.1], ids=["alone", "beside the column"])
+def test_a_trainer_logs_the_norm_before_clipping(record, period, own):
+    def norm(step):
+        return np.ma.masked_where(step % period, np.where(step == 600, 260, 1.0))
+
+    run = record(
+        gradient_norm=lambda *_: 0.1,
+        unclipped_gradient_norm=own,
+        gradient_from_start=lambda _, usual: usual / 10,
+        logs={"unclipped_gradient_norm": norm},
+    )
+    diagnosis = diagnose(run)
+    spikes = [finding.step for finding in diagnosis.findings if finding.kind == "spike"]
+    assert spikes == [600]
+    assert "often clipped" in kinds(diagnosis)
+    share = figures(diagnosis)["Share of steps clipped"]
+    assert (share.value, share.exact) == (1, period == 1)
+    noise = figures(diagnosis)["Loss due to noise in steps 501 to 1,000"]
+    assert noise.value == pytest.approx(0.05, rel=0.5)
+
+
+def test_a_logged_norm_that_differs_by_rounding_is_no_clipping(record):
+    def norm(step):
+        return np.ma.masked_where(step % 10, 1.004 * (1 + step / 7777))
+
+    run = record(
+        gradient_norm=lambda step, _: 1 + step / 7777, logs={"unclipped_gradient_norm": norm}
+    )
+    assert "Share of steps clipped" not in figures(diagnose(run))
 
 
 @pytest.mark.parametrize(
@@ -221,6 +276,29 @@ def test_a_rate_that_was_too_high_and_has_been_cut(record):
     assert kinds(diagnose(record(**high, lr=since(800, 1e-4)))) == []
 
 
+def test_steps_that_overshoot_are_not_too_small(record):
+    smooth = {"gradient_from_start": descending, "info": {"groups": [{"betas": [0.9, 0.999]}]}}
+    assert kinds(diagnose(record(**smooth, momentum_norm=lambda *_: 0.9))) == ["rate too low"]
+    assert kinds(diagnose(record(**smooth, momentum_norm=lambda *_: 0.06))) == []
+
+
+@pytest.mark.parametrize(("moved", "found"), [(2.0, []), (5.0, ["rate too low"])])
+def test_weights_that_drift_further_than_a_random_walk(record, moved, found):
+    run = record(
+        gradient_from_start=lambda _, usual: 10 * (usual - usual[500:].mean()),
+        windows=[window(1, 500), window(501, 1000, moved=[moved] * 4)],
+        info={"groups": [{"betas": [0.9, 0.999]}]},
+    )
+    assert kinds(diagnose(run)) == found
+
+
+def test_a_blow_up_before_anything_was_learnt_is_put_down_to_the_rate(record):
+    def loss(step, usual):
+        return np.where((step > 200) & (step < 240), 600, flat(step, usual))
+
+    assert kinds(diagnose(record(loss=loss)))[0] == "rate too high"
+
+
 def test_a_warm_up_is_not_a_low_rate(record):
     run = record(lr=lambda step, usual: usual * step, gradient_from_start=descending)
     assert diagnose(run).next_step == "Keep going: the rate is still warming up."
@@ -229,6 +307,14 @@ def test_a_warm_up_is_not_a_low_rate(record):
 def test_a_flat_loss_is_not_learning_unless_the_record_starts_late(record):
     assert kinds(diagnose(record(loss=flat, gradient_from_start=None))) == ["not learning"]
     assert kinds(diagnose(record(loss=flat, start=5001))) == []
+
+
+def test_a_model_that_converges_in_100_steps_has_learnt(record):
+    def converging(step, usual):
+        return flat(step, usual) + 0.6 * np.exp(-step / 25)
+
+    run = record(loss=converging, gradient_norm=lambda step, usual: usual + 3 / step)
+    assert "not learning" not in kinds(diagnose(run))
 
 
 def test_a_fall_that_noise_could_hide_is_not_called_absent(record):
@@ -248,6 +334,16 @@ def test_overfitting_takes_a_training_loss_that_falls(record):
     both_rise = record(logs={"eval/loss": rising}, loss=lambda step, usual: usual + step / 3000)
     assert "overfitting" not in kinds(diagnose(both_rise))
     assert kinds(diagnose(record(logs={"kl_loss": rising, "val_accuracy": rising}))) == []
+
+
+def test_a_gain_that_does_not_carry_over_is_overfitting(record):
+    def found(validation):
+        logs = {"val_loss": lambda step: np.ma.masked_where(step % 50, validation(step))}
+        run = record(loss=lambda step, _: np.exp(-step / 50), gradient_from_start=None, logs=logs)
+        return kinds(diagnose(run))
+
+    assert found(lambda step: 0.9 + 0 * step) == ["overfitting"]
+    assert found(lambda step: 0.9 + 9 * np.exp(-step / 50)) == []  # on another scale
 
 
 def test_layers_that_only_look_odd(record):

@@ -1,14 +1,17 @@
-"""How often the gradient is clipped."""
+"""Which steps were clipped, and what the gradient's norm was before."""
 
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
-from nearone.diagnosis.history import History
 from nearone.diagnosis.results import Action, Figure, Finding
+from nearone.diagnosis.series import Floats
 
 _FEWEST_STEPS = 50
 _TOLERANCE = 1e-3
+_ROUNDING = 0.01
+"""A trainer may take the norm in 16 bits, so a smaller gap to the monitor's is no clipping."""
 
 
 @dataclass(frozen=True)
@@ -17,33 +20,58 @@ class Clipping:
     """Of all steps."""
     recent_share: float
     """Of the later half. Early steps are clipped in many a healthy run."""
+    is_exact: bool
+    """If not, some clipped steps are inferred from norms at the limit."""
     steps: int
     limit: float
     usual_norm: float | None
-    """Before clipping. Without it, the clipped steps are inferred from norms at the limit."""
+    """Before clipping, if that was ever recorded."""
 
     def figure(self) -> Figure:
-        return Figure("Share of steps clipped", self.share, exact=self.usual_norm is not None)
+        return Figure("Share of steps clipped", self.share, self.is_exact)
 
 
-def clipping_of(history: History) -> Clipping | None:
-    after, before = history.clipped_norm.values, history.gradient_norm.values
-    if not len(after) or len(before) != len(after):
-        return None
-    is_clipped, half = before > after * (1 + 1e-6), len(after) // 2
-    if is_clipped.any():
-        limit, usual = float(np.median(after[is_clipped])), float(np.median(before[half:]))
-    elif "unclipped_gradient_norm" in history.run.steps:
-        return None
+def undo_clipping(
+    after: Floats, before: Floats, declared: float | None
+) -> tuple[Floats, Clipping | None]:
+    """Each step's norm before clipping, as far as it can be told. NaN means not recorded.
+
+    A trainer may log `before` only every few steps. In between, a step at the limit was clipped,
+    and the last norm that was logged stands in for its own.
+    """
+    is_known, has_norm = ~np.isnan(before), np.isfinite(after)
+    if not has_norm.any():
+        return np.where(is_known, before, after), None
+    is_cut = before > after * (1 + _ROUNDING)
+    if is_cut.any():
+        limit: float | None = float(np.median(after[is_cut]))
     else:
-        limit, usual = float(after.max()), None
-        is_clipped = after > limit * (1 - _TOLERANCE)
-        if given := history.clipping_limit:
-            is_clipped &= abs(limit / given - 1) < _TOLERANCE
-        # Clipping that nobody declared shows as a round ceiling that many steps touch.
-        elif is_clipped.sum() < 10 or not limit or abs(float(f"{limit:.2g}") / limit - 1) > 1e-4:
-            return None
-    return Clipping(is_clipped.mean(), is_clipped[half:].mean(), len(after), limit, usual)
+        limit = _ceiling(after[has_norm], declared)
+    if not limit:
+        return np.where(is_known, before, after), None
+    is_inferred = ~is_known & _is_at(after, limit)
+    latest = np.maximum.accumulate(np.where(is_known, np.arange(len(before)), is_known.argmax()))
+    norms = np.where(is_known | is_inferred, np.fmax(before[latest], after), after)
+    is_clipped = (is_cut | is_inferred | (before > limit))[has_norm]
+    if not is_clipped.any():
+        return norms, None
+    half, is_exact = len(is_clipped) // 2, not is_inferred.any()
+    usual = float(np.median(norms[has_norm][half:])) if is_known.any() else None
+    shares = float(is_clipped.mean()), float(is_clipped[half:].mean())
+    return norms, Clipping(*shares, is_exact, len(is_clipped), limit, usual)
+
+
+def _ceiling(norms: Floats, declared: float | None) -> float | None:
+    """Clipping that nobody declared shows as a round ceiling that many steps touch."""
+    if declared:
+        return declared
+    top = float(norms.max())
+    is_round = top and abs(float(f"{top:.2g}") / top - 1) < 1e-4
+    return top if is_round and _is_at(norms, top).sum() >= 10 else None
+
+
+def _is_at(norms: Floats, limit: float) -> NDArray[np.bool_]:
+    return np.asarray(np.abs(norms / limit - 1) < _TOLERANCE)
 
 
 def often_clipped(clipping: Clipping | None) -> Finding | None:

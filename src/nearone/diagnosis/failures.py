@@ -103,7 +103,7 @@ def diverged(history: History, *, ended_by_overflow: bool) -> list[Finding]:
     ):
         detector.add_gradient_norms(history.gradient_norm.steps, history.gradient_norm.values)
     rise = detector.divergence(ended_by_overflow=ended_by_overflow)
-    if not rise:
+    if not rise or (not ended_by_overflow and _is_cost_of_restart(history, rise)):
         return []
     seen = history.loss if rise.quantity == "loss" else history.gradient_norm
     earlier = seen.between(0, rise.step - 1)
@@ -117,6 +117,13 @@ def diverged(history: History, *, ended_by_overflow: bool) -> list[Finding]:
     if cause:
         findings.append(Finding("rate too high", None, (), cause, remedy=remedy))
     return findings
+
+
+def _is_cost_of_restart(history: History, rise: Breakage) -> bool:
+    """A restart gives back what the decay had gained, but it keeps most of the rest."""
+    is_kept = history.loss.latest(0.02).value < (history.first_loss + rise.before) / 2
+    is_restart = history.follows_restart(np.array([rise.step]))[0]
+    return bool(rise.quantity == "loss" and is_kept and is_restart)
 
 
 def _cause(history: History, rise: Breakage, last_good: int) -> tuple[int, str | None, Action]:

@@ -7,10 +7,11 @@ import numpy as np
 from nearone.diagnosis.history import History
 from nearone.diagnosis.rate import FEWEST_STEPS, Balance
 from nearone.diagnosis.results import Action, Figure, Finding, listed
-from nearone.diagnosis.series import Series
+from nearone.diagnosis.series import Estimate, Series
 
-_SETTLING_STEPS = 25
-"""With nothing to learn, a model still learns the targets' mean in about this many."""
+_STILL_STEPS = 25
+_SETTLING_STEPS = 25, 100
+"""With nothing to learn, a model still learns the targets' mean, and to ignore its inputs."""
 
 
 def not_learning(
@@ -29,12 +30,11 @@ def not_learning(
             "Find what stops the gradient; if the units have died, start again at a lower rate."
         )
         return Finding("not learning", None, dead, text, remedy=Action("check", advice))
-    if not _is_flat(history, balance):
+    if not (since := _flat_since(history)) or _has_a_fit(history, balance):
         return None
     level = history.loss.latest().value
     text = (
-        f"The loss has stayed at about {level:.3g} since the first steps, although the weights "
-        "move. The record does not show why."
+        f"The loss has stayed at about {level:.3g} since step {since}, although the weights move."
     )
     advice = "Check that the targets match the inputs, and that the model can fit a single batch."
     figures = (Figure("The loss", level, exact=False),)
@@ -64,7 +64,7 @@ def _stuck(history: History) -> tuple[int, str, str] | None:
 def _zero_since(series: Series) -> int | None:
     others = np.flatnonzero(series.values)
     start = others[-1] + 1 if len(others) else 0
-    return int(series.steps[start]) if len(series) - start >= _SETTLING_STEPS else None
+    return int(series.steps[start]) if len(series) - start >= _STILL_STEPS else None
 
 
 def _fell_lately(loss: Series) -> bool:
@@ -72,29 +72,52 @@ def _fell_lately(loss: Series) -> bool:
     return half[: len(half) // 2].mean().minus(half[len(half) // 2 :].mean()).low > 0
 
 
-def _is_flat(history: History, balance: Balance | None) -> bool:
-    first = history.first_loss
-    if math.isnan(first) or len(history.peak_steps) < FEWEST_STEPS:
-        return False
-    settled = min(history.peak_steps[0], 50) + _SETTLING_STEPS
+def _flat_since(history: History) -> int | None:
+    """The early step after which neither the training nor a validation loss has fallen."""
+    if math.isnan(history.first_loss) or len(history.peak_steps) < FEWEST_STEPS:
+        return None
+    settled = int(min(history.peak_steps[0], 50) + np.clip(history.last_step / 8, *_SETTLING_STEPS))
     if len(loss := history.loss.between(settled, history.last_step)) < 12:
-        return False
-    noise = loss.noise()
-    early, late = loss[: len(loss) // 4].mean(noise), loss[-(len(loss) // 4) :].mean(noise)
-    fall, size = early.minus(late), abs(late.value)
-    # A fall that noise merely hides is not shown to be absent.
-    if fall.low > min(0.005 * size, noise) or not fall.value + 2 * fall.error < 0.06 * size:
-        return False
-    if first - late.value > 0.5 * abs(first):
-        return False  # it converged at once
+        return None
+    fall, size = _fall(loss), abs(loss.latest(0.25).value)
+    if fall.low > min(0.005 * size, loss.noise()):
+        return None
+    # A fall that noise merely hides is not shown to be absent. Validation has no batch noise.
+    is_shown = fall.value + 2 * fall.error < 0.06 * size
     for validation in history.validation.values():
-        if len(validation) > 1 and validation.values[0] - validation.values[-1] > 0.02 * size:
-            return False
-    start = history.loss.between(0, 5)
-    if len(start) == 5 and start.mean(noise).minus(late).value < 0.03 * size:
+        if len(later := validation.between(settled, history.last_step)) > 1:
+            fall = _fall(later)
+            if fall.value > np.fmax(0.02 * size, 2 * fall.error):
+                return None
+            is_shown |= fall.value + 2 * fall.error < 0.06 * size
+    return settled if is_shown else None
+
+
+def _fall(loss: Series) -> Estimate:
+    """From the first quarter to the last."""
+    part, noise = max(len(loss) // 4, 1), loss.noise()
+    return loss[:part].mean(noise).minus(loss[-part:].mean(noise))
+
+
+def _has_a_fit(history: History, balance: Balance | None) -> bool:
+    """Whether a flat loss is that of a model that learnt all it could at once, as fine-tunes do."""
+    first, level = history.first_loss, history.loss.latest(0.25).value
+    if first - level > 0.5 * abs(first):
         return True
-    # A fine-tune may learn all that it can at once. Then noise costs something, as it has a fit.
-    return balance is not None and balance.noise_cost < 0.005 * size
+    # Learning the targets' mean takes few steps. A large gain that took longer is more than that.
+    at = min(history.peak_steps[0], 50) + _SETTLING_STEPS[0]
+    left = history.loss.between(at, at + 20).mean().low - level
+    if first - level > 0.2 * abs(first) and left > 0.02 * abs(level):
+        return True
+    start = history.loss.between(0, 5)
+    if len(start) == 5 and start.mean(0.0).value - level < 0.03 * abs(level):
+        return False
+    # A fit is sensitive to the weights. A model that ignores its inputs has stopped being so:
+    # noise in its weights costs nothing, or its gradients have shrunk.
+    norm = history.gradient_norm
+    if norm.latest(0.25).value < 0.5 * norm.between(0, 5).mean(0.0).value:
+        return False
+    return balance is None or balance.noise_cost >= 0.005 * abs(level)
 
 
 def overfitting(history: History) -> Finding | None:
@@ -105,15 +128,17 @@ def overfitting(history: History) -> Finding | None:
 
 
 def _memorised(history: History, name: str, validation: Series) -> Finding | None:
-    """The best step came before the first validation, so no rise was seen."""
-    first, now = history.first_loss, history.loss.latest().value
-    if not (len(validation) and 0 <= now < 0.1 * first < 0.1 * validation.values.min()):
+    """Little of the training's gain carries over. Validation need never have risen to show that."""
+    if not validation:
         return None
-    last = float(validation.values[-1])
-    text = (
-        f"The training loss fell from {first:.3g} to about {now:.2g}, but {name} is {last:.3g}, "
-        "and has never been below where the training loss began."
-    )
+    first, last = history.first_loss, float(validation.values[-1])
+    now = history.loss.between(0, validation.steps[-1]).latest().value
+    gain, carried_over = first - now, first - validation.values[-3:].min()
+    if not (gain > 0.8 * abs(first) and carried_over < gain / 3):
+        return None
+    if last < validation.values[0] - 0.2 * abs(validation.values[0]):
+        return None  # it falls too, and may just be on another scale
+    text = f"The training loss fell from {first:.3g} to about {now:.2g}, but {name} is {last:.3g}."
     advice = "Check that both losses measure the same; if so, add data or regularise."
     figures = (Figure(f"The last {name}", last, exact=True),)
     return Finding("overfitting", None, (), text, "warning", figures, Action("check", advice))

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nearone.diagnosis import motion
 from nearone.diagnosis.history import History
 from nearone.diagnosis.results import Action, Figure, Finding
 from nearone.diagnosis.series import UNKNOWN, Estimate, Series
@@ -56,16 +57,16 @@ class Balance:
         return tuple(Figure(k, v, exact=False) for k, v in values.items() if math.isfinite(v))
 
 
-def weigh(history: History, *, is_measure_scaled: bool) -> Balance | None:
-    """None if the record does not allow it. Clipping by an unknown factor scales the measure."""
+def weigh(history: History) -> Balance | None:
+    """None if the record does not allow it."""
     steps = history.peak_steps
     if len(steps) < FEWEST_STEPS or history.run.info.get("window", 500) < SHORTEST_WINDOW:
         return None
     first, last = int(steps[len(steps) // 2]), int(steps[-1])
-    measure = history.at_peak(history.measure).between(first, last)
-    if len(measure) < FEWEST_STEPS // 3 or is_measure_scaled:
+    measure = history.at_peak(history.measure.between(first, last))
+    if len(measure) < FEWEST_STEPS // 3:
         return None
-    loss, reach = history.at_peak(history.loss), len(steps) // 8
+    loss, reach = history.peak_loss, len(steps) // 8
     noise = loss[len(loss) // 4 :].noise()
     then = loss.between(steps[len(steps) // 2 - reach], first).mean(noise)
     now = loss.between(steps[-reach], last).mean(noise) if len(loss) else UNKNOWN
@@ -78,21 +79,27 @@ def too_low(history: History, balance: Balance) -> Finding | None:
         return None  # as the loss vanishes so does its noise, at any rate
     if _was_slowed_by_spike(history.clipped_norm.between(0, balance.last)):
         return None
-    # Early on, a good rate leaves little noise too.
-    most = 0.1 if balance.steps >= 2 * FEWEST_STEPS else -0.4
-    if fall.low > 0:
-        is_sure = measure.value + 2 * measure.error < 2 * max(most, 0) * fall.value
-        if measure.value >= most * fall.value or not is_sure:
-            return None
-        gain = f"the loss fell by about {fall.value:.2g}"
-    elif measure.value < -1.5 * measure.error and most > 0 and not fall.high < 0:
-        gain = "the weights moved steadily downhill"
-    else:
+    # Without noise the measure is negative at any rate that works, so this must tell instead.
+    if motion.agreement(history, balance.first, balance.last) < 0.5 or fall.high < 0:
         return None
-    # Without any noise the measure is minus the fall since the window's start.
-    window_share = min(history.run.info.get("window", 500) / balance.steps, 1)
-    is_far_off = measure.high < 0 and not measure.value > -0.4 * window_share * fall.value
-    factor = 10 if is_far_off else 3
+    # The measure is twice the cost of noise, less the fall since the window's start.
+    descent = 0.4 * min(history.run.info.get("window", 500) / balance.steps, 1) * fall.value
+    is_early = balance.steps < 2 * FEWEST_STEPS  # then a good rate leaves little noise too
+    is_drifting = (
+        not is_early
+        and measure.value < 2 * measure.error
+        and motion.drift(history, (balance.first + balance.last) // 2) > 1.1
+    )
+    if fall.low > 0:
+        most = 0.0 if is_early else 0.1 * fall.value
+        is_quiet = measure.value + descent < most and measure.value + 2 * measure.error < 2 * most
+        gain = f"the loss fell by about {fall.value:.2g}"
+    else:
+        is_quiet = not is_early and measure.value < -1.5 * measure.error
+        gain = "the weights moved steadily in one direction"
+    if not (is_quiet or is_drifting):
+        return None
+    factor = 10 if measure.high < 0 and not measure.value > -descent else 3
     text = (
         f"In {balance.span} {gain}, and noise cost next to nothing: larger steps would gain more."
     )
@@ -104,16 +111,13 @@ def too_low(history: History, balance: Balance) -> Finding | None:
 def _was_slowed_by_spike(norm: Series) -> bool:
     """One huge gradient stays in Adam's second moment, and shrinks its steps for long after."""
     values = norm.values[-5000:]
-    return len(values) > 20 and bool(values[20:].max() > 20 * np.quantile(values, 0.9))
+    return len(values) > 20 and bool(values[20:].max() > 8 * np.quantile(values, 0.9))
 
 
 def too_high(history: History, balance: Balance | None) -> Finding | None:
-    if not len(history.peak_steps) or math.isnan(history.first_loss):
-        return None
-    if text := _set_back_at_first(history) or _set_back_in_warm_up(history):
-        remedy = Action("lower rate", "Start again at about 1/10 of the peak rate.", 0.1, step=0)
-        return Finding("rate too high", None, (), text, remedy=remedy)
     if not balance or not balance.is_held_by_noise or _was_cut(history.rate):
+        return None
+    if math.isnan(history.first_loss):
         return None
     # Any constant rate ends up held by noise, and then wants a decay. It is too high only if the
     # noise is large beside all that the run has gained, or beside both that and what is left.
@@ -122,7 +126,11 @@ def too_high(history: History, balance: Balance | None) -> Finding | None:
     noise = history.loss.between(balance.first, balance.last).values.std()
     most_gained = start - level + 2 * noise
     outweighs_gain = cost > most_gained / 2 and cost > 0.03 * abs(level)
-    is_large = history.loss.values.min() >= 0 and cost**2 > 0.03 * level * most_gained > 0
+    # Half as much will do if the run met that floor early, and has spent most of its steps on it.
+    early = history.peak_loss.between(0, history.peak_steps[balance.steps // 4])
+    is_long_stalled = early[len(early) // 2 :].mean().minus(balance.loss).value < cost
+    least = 0.03 / 4 if is_long_stalled else 0.03
+    is_large = history.loss.values.min() >= 0 and cost**2 > least * level * most_gained > 0
     if not (outweighs_gain or is_large):
         return None
     text = (
@@ -132,40 +140,6 @@ def too_high(history: History, balance: Balance | None) -> Finding | None:
     factor = 0.1 if outweighs_gain else 0.2
     remedy = Action("lower rate", f"Go on at about 1/{1 / factor:.0f} of the peak rate.", factor)
     return Finding("rate too high", None, (), text, "warning", balance.figures(), remedy)
-
-
-def _set_back_at_first(history: History) -> str | None:
-    """The first updates threw the loss up, and it then stayed near its start for a long time."""
-    first, early = history.first_loss, history.loss.between(0, 10)
-    later = history.loss.between(100, 200)
-    if len(early) < 2 or len(later) < 3 or later.mean().value < first - 0.3 * abs(first):
-        return None
-    peak = early.values.max()
-    if peak < max(first, later.mean().value) + max(abs(first), 10 * later.noise()):
-        return None
-    return (
-        f"The first updates drove the loss from {first:.3g} up to {peak:.3g}, and after step 100 "
-        f"it was still about {later.mean().value:.3g}."
-    )
-
-
-def _set_back_in_warm_up(history: History) -> str | None:
-    """The loss fell while the rate was low, and lost much of that for as long as it was high."""
-    steps = history.peak_steps
-    warm_up = history.loss.between(0, steps[0] + 5)
-    if steps[0] < 5 or len(steps) < FEWEST_STEPS or len(warm_up) < 10:
-        return None
-    size = max(5, len(warm_up) // 8)
-    blocks = warm_up.values[: len(warm_up) // size * size].reshape(-1, size)
-    best = Estimate(float(np.median(blocks, axis=1).min()), warm_up.noise() / math.sqrt(size))
-    later = history.at_peak(history.loss).between(steps[len(steps) // 2], steps[-1]).mean()
-    lost, gained = later.minus(best), history.first_loss - best.value
-    if not (lost.low > 0 and lost.value > gained / 3 > 0.015 * abs(best.value)):
-        return None
-    return (
-        f"Early in the warm-up the loss was down to about {best.value:.3g}. Near the peak rate it "
-        f"rose to about {later.value:.3g}."
-    )
 
 
 def _was_cut(rate: Series) -> bool:

@@ -17,6 +17,7 @@ Kind = Literal[
     "dead layer",
     "runaway layer",
     "often clipped",
+    "no steps",
 ]
 
 

@@ -58,6 +58,10 @@ class Series:
         start = np.searchsorted(self.steps, math.ceil(first))
         return self[start : np.searchsorted(self.steps, math.floor(last), "right")]
 
+    def blocks(self, size: int) -> Floats:
+        """The values in rows of this size, without those left over."""
+        return self.values[: len(self) // size * size].reshape(-1, size)
+
     def noise(self) -> float:
         """The standard deviation of one value, from differences, which leave out the trend."""
         if len(self) < 3:

@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nearone.diagnosis.history import History
 from nearone.diagnosis.results import Action, Figure, Finding, going_back
@@ -20,7 +19,7 @@ def spikes(history: History) -> list[Finding]:
     found = [_loss_spikes(history.loss), _norm_spikes(history.gradient_norm)]
     steps, sizes = (np.concatenate(parts) for parts in zip(*found, strict=True))
     order = np.argsort(steps, kind="stable")
-    order = order[(steps[order] > _FIRST_STEPS) & ~_follows_restart(steps[order], history.rate)]
+    order = order[(steps[order] > _FIRST_STEPS) & ~history.follows_restart(steps[order])]
     if not len(order):
         return []
     steps, sizes = steps[order], sizes[order]
@@ -49,19 +48,9 @@ def spike_at(history: History, step: int) -> Finding | None:
     return Finding("spike", int(near.min()), tensors, text, "warning", figures)
 
 
-def _follows_restart(steps: Steps, rate: Series) -> NDArray[np.bool_]:
-    """A schedule that returns to its earlier peak shakes the loss on purpose."""
-    earlier_peak, rates = np.maximum.accumulate(rate.values)[:-1], rate.values
-    is_restart = (rates[1:] > 3 * rates[:-1]) & (rates[1:] <= 1.1 * earlier_peak)
-    restarts = np.r_[-math.inf, rate.steps[1:][is_restart]]
-    latest = restarts[np.searchsorted(restarts, steps, "right") - 1]
-    return np.asarray(steps - latest < 2 * _BLOCK)
-
-
 def _recent_range(series: Series) -> tuple[Floats, Floats]:
     """For each value, the median and the upper end of the two blocks before its own."""
-    whole = len(series) // _BLOCK
-    ordered = np.sort(series.values[: whole * _BLOCK].reshape(whole, _BLOCK))
+    ordered = np.sort(series.blocks(_BLOCK))
     middle, upper = ordered[:, _BLOCK // 2], ordered[:, -3]
     block = np.arange(len(series)) // _BLOCK
     previous, earlier = (block - 1).clip(0), (block - 2).clip(0)
@@ -101,7 +90,8 @@ def _leap(
     history: History, first: int, last: int
 ) -> tuple[str, tuple[str, ...], tuple[Figure, ...]]:
     parts, figures = [], []
-    norm = "gradient norm after clipping" if history.hides_clipping else "gradient norm"
+    is_hidden = history.clipping and not history.clipping.usual_norm
+    norm = "gradient norm after clipping" if is_hidden else "gradient norm"
     for name, series in ("loss", history.loss), (norm, history.gradient_norm):
         before, during = series.between(0, first - 1)[-2 * _BLOCK :], series.between(first, last)
         if len(before) and len(during) and (peak := during.values.max()) > before.values.max():
@@ -130,16 +120,22 @@ def _recovery(history: History, first: int, last: int) -> tuple[str, Action | No
     after = series.between(last + 1, history.last_step)
     if len(after) < 5 or len(before) < 3:
         return "It is too early to tell whether the run recovers.", None
-    usual = float(np.median(before.values))
-    margin = max(2 * before.noise(), 0.02 * abs(usual)) if has_loss else 2 * usual
-    blocks = len(after) // 5
-    is_back = np.median(after.values[: 5 * blocks].reshape(blocks, 5), axis=1) <= usual + margin
+    usual, now = before.mean(), after.latest().value
+    # Means of many values, and a margin of their error: single noisy values often dip that far.
+    size = min(_BLOCK, len(after))
+    error = math.hypot(usual.error, before.noise() / math.sqrt(size))
+    margin = max(error, 0.02 * abs(usual.value)) if has_loss else 2 * usual.value
+    means = after.blocks(size).mean(axis=1)
+    is_back = means <= usual.value + margin
+    # One low block proves nothing unless the blocks that follow are about as low.
+    following = np.r_[means[1:], means[-1]] + np.r_[means[2:], means[-1], means[-1]][: len(means)]
+    is_back &= following / 2 <= usual.value + 2 * margin
     if is_back.any():
-        step = after.steps[5 * is_back.argmax() + 4]
+        step = after.steps[size * (is_back.argmax() + 1) - 1]
         return f"The run recovered: by step {step:,} the {name} was back at its level.", None
-    now = after.latest().value
-    text = f"The run has not recovered: the {name} is about {now:.3g}."
-    if history.last_step - last < 5 * _BLOCK or math.isnan(now):
+    text = f"The run has not recovered: the {name} is about {now:.3g}, against {usual.value:.3g}."
+    is_clearly_worse = after[len(after) // 2 :].mean(before.noise()).minus(usual).low > 0
+    if history.last_step - last < 5 * _BLOCK or not is_clearly_worse:
         return text.replace("recovered", "recovered yet"), None
     step = int(before.steps[-1]) - 1  # a step's loss is that of the weights before it
     advice = f"{going_back(step)}, and skip the batches around step {first:,} or clip gradients."

@@ -9,10 +9,11 @@ from typing import Protocol
 import numpy as np
 
 from nearone.diagnosis import failures, layers, learning, rate
-from nearone.diagnosis.clipping import Clipping, clipping_of, often_clipped
+from nearone.diagnosis.clipping import often_clipped
 from nearone.diagnosis.history import History
 from nearone.diagnosis.outlook import outlook
-from nearone.diagnosis.results import Diagnosis, Figure, Finding
+from nearone.diagnosis.results import Action, Diagnosis, Figure, Finding
+from nearone.diagnosis.setbacks import at_first, setback
 from nearone.diagnosis.spikes import spike_at, spikes
 from nearone.record import Run, load_run
 
@@ -44,13 +45,15 @@ def _diagnose(history: History) -> Diagnosis:
     overflow_step = overflow.step if overflow and overflow.severity == "broken" else None
     finite = history.before(overflow_step) if overflow_step else history
     divergence = failures.diverged(finite, ended_by_overflow=overflow_step is not None)
-    clipping, balance = clipping_of(finite), None
+    balance = None
     if overflow_step or divergence:
         findings = _of_broken_run(finite, overflow, divergence)
+    elif not len(history.steps):
+        remedy = Action("check", "Look again once the optimizer has taken a step.")
+        findings = [Finding("no steps", None, (), "There is nothing to judge.", remedy=remedy)]
     else:
-        is_scaled = bool(clipping and not clipping.usual_norm and clipping.recent_share > 0.2)
-        balance = rate.weigh(history, is_measure_scaled=is_scaled)
-        findings = _of_intact_run(history, balance, overflow, clipping)
+        balance = rate.weigh(history)
+        findings = _of_intact_run(history, balance, overflow)
 
     remedies = (finding.remedy for finding in findings if finding.remedy)
     action = next(remedies, None) or outlook(history, balance)
@@ -60,7 +63,7 @@ def _diagnose(history: History) -> Diagnosis:
         action.text,
         tuple(findings),
         action,
-        tuple(_figures(history, None if is_broken else balance, clipping, is_broken)),
+        tuple(_figures(history, None if is_broken else balance, is_broken)),
         () if is_broken else tuple(_unchecked(history, balance, findings)),
     )
 
@@ -74,15 +77,19 @@ def _of_broken_run(
     earlier = history
     if collapse and (step := collapse.step):
         earlier = history.before(step - 10)
-        # A slow rise is noticed long after the warm-up that started it.
-        if not rate_to_blame and (high := rate.too_high(earlier, None)):
-            collapse, rate_to_blame = replace(collapse, remedy=high.remedy), [high]
+        if not rate_to_blame:
+            trigger = spike_at(history, step)
+            # A slow rise is noticed long after the rate began to do harm.
+            high = (
+                setback(earlier) or at_first(history) or rate.too_high(earlier, rate.weigh(earlier))
+            )
+            rate_to_blame = [high] if high else []
+            if high and high.remedy and high.remedy.step == 0:
+                collapse = replace(collapse, remedy=high.remedy)
         if rate_to_blame and collapse.remedy and collapse.remedy.step == 0:
             runaway = runaway or layers.layer_with_high_rate(history)
         if runaway:  # that layer's rate is to blame, and not the others'
             collapse, rate_to_blame = replace(collapse, remedy=runaway.remedy), []
-        elif not rate_to_blame:
-            trigger = spike_at(history, step)
         dead, is_most = layers.without_gradient(history)
         if is_most and not (overflow and overflow.severity == "broken"):
             dead_network = learning.not_learning(history, None, dead)
@@ -103,7 +110,6 @@ def _of_intact_run(
     history: History,
     balance: rate.Balance | None,
     overflow: Finding | None,
-    clipping: Clipping | None,
 ) -> list[Finding]:
     """Worst first, with a cause before its effects."""
     dead, is_most = layers.without_gradient(history)
@@ -115,21 +121,22 @@ def _of_intact_run(
     # Each of these distorts the balance of noise and gain, and would be mistaken for the rate.
     high = low = None
     if not (runaway or overfit):
-        high = rate.too_high(history, None if lasting else balance)
+        high = setback(history) or rate.too_high(history, None if lasting else balance)
     if high and (runaway := layers.layer_with_high_rate(history)):
         high = None
     if balance and not (runaway or overfit or high or lasting or is_most):
         # A flat loss is put down to a low rate only if the weights clearly go downhill.
         is_clear = balance.measure.value < -5 * balance.measure.error
         low = rate.too_low(history, balance) if is_clear or not stalled else None
-    if stalled and not stalled.step and not stalled.tensors:  # it knows of no cause
-        if low or overfit or lasting:
-            stalled = None
-        elif high or runaway:
-            text = stalled.text.removesuffix(" The record does not show why.")
-            stalled = replace(stalled, text=text)
-    elif stalled and stalled.step:
+    if stalled and stalled.step:  # the weights do not move at all
         low = None
+    elif stalled and not stalled.tensors and (low or overfit or (lasting and not high)):
+        stalled = None  # a flat loss, which those explain
+    if high and leaps:  # such a rate explains its own spikes
+        first = min(spike.step or 0 for spike in leaps)
+        effect = f"Such a rate also causes spikes, as at step {first:,}."
+        high = replace(high, text=f"{high.text} {effect}")
+        leaps = lasting = []
     found = [
         runaway,
         high,
@@ -140,21 +147,19 @@ def _of_intact_run(
         overflow,
         low,
         *(spike for spike in leaps if not spike.remedy),
-        often_clipped(clipping),
+        often_clipped(history.clipping),
     ]
     return list(filter(None, found))
 
 
-def _figures(
-    history: History, balance: rate.Balance | None, clipping: Clipping | None, is_broken: bool
-) -> Iterator[Figure]:
+def _figures(history: History, balance: rate.Balance | None, is_broken: bool) -> Iterator[Figure]:
     yield Figure("Steps", history.last_step, exact=True)
     if history.loss and not is_broken:
         yield Figure("Loss now", history.loss.latest(0.05).value, exact=False)
     if balance:
         yield from balance.figures()
-    if clipping:
-        yield clipping.figure()
+    if history.clipping:
+        yield history.clipping.figure()
     if skips := history.events("skipped step"):
         yield Figure("Skipped steps", len(skips), exact=True)
 
