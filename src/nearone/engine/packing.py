@@ -76,7 +76,7 @@ def decode(word: Array, unit: Array, moments: Moments, limit: Array = None) -> t
 
 def encode(m: Array, second: Array, unit: Array, moments: Moments, t: Array) -> Array:
     """The word for new moments. `t` is the step count, which seeds the rounding."""
-    m_noise, v_noise = rounding.noise_pair(t, _STREAM)
+    m_noise, v_noise = rounding.noise(t, _STREAM), rounding.even_noise(t, _STREAM)
     v_bits = _dithered(_square(second, moments), _leaning_up(v_noise)) & _V_BITS
     y = _at_most(_relative(m, v_bits) * (1.0 / unit) + 1.0, _LARGEST_CODE)
     code = (_dithered(y, m_noise) - _ONE) >> _DROPPED_BITS

@@ -34,17 +34,15 @@ def noise(t: Array, stream: int) -> Array:
     return Value("element", "int") * xp.broadcast(factor) + xp.broadcast(offset)
 
 
-def noise_pair(t: Array, stream: int) -> tuple[Array, Array]:
-    """Two uniform integers for one multiplication: a new draw at each step, and an even sequence.
+def even_noise(t: Array, stream: int) -> Array:
+    """Uniform integers that each element meets in an even sequence over the steps.
 
-    Under the second, a number that drifts by a small part of its spacing moves at regular
-    intervals. Under the first it would move at random ones, and stray further the longer it
-    drifted. Multiples of the golden ratio are even over every n-th step too, so periodic data
-    meets no bias.
+    A number that drifts by a small part of its spacing then moves at regular intervals. Under
+    `noise` it would move at random ones, and stray further the longer it drifted. Multiples of
+    the golden ratio are even over every n-th step too, so periodic data meets no bias.
     """
-    seed, count, own = _seed(stream), _count(t), Value("element", "int") * _ROOT_2_FRACTION
-    offsets = _scramble(seed + count), seed + count * _GOLDEN_FRACTION
-    return own + xp.broadcast(offsets[0]), own + xp.broadcast(offsets[1])
+    offset = _seed(stream) + _count(t) * _GOLDEN_FRACTION
+    return Value("element", "int") * _ROOT_2_FRACTION + xp.broadcast(offset)
 
 
 def _seed(stream: int) -> Array:
