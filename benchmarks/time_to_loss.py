@@ -8,17 +8,19 @@ import json
 import random
 import subprocess
 import sys
-from statistics import geometric_mean, median
+from itertools import islice
+from statistics import geometric_mean, mean, median
 from time import perf_counter
 
 import torch
 
 from benchmarks.timing import table, target
 from benchmarks.to_loss import search
-from benchmarks.to_loss.train import CONTENDERS
+from benchmarks.to_loss.train import CONTENDERS, run
 from benchmarks.to_loss.workloads import HELD_OUT, PRETRAINED, PROBLEMS
 
 BASELINE = "torch AdamW"
+TURNS = 20
 
 
 def entry(problem, contender):
@@ -45,14 +47,28 @@ def timed_round(problem, entries, seed):
     return results
 
 
+def loops_in_turns(problem, entries):
+    """The seconds of each training loop, as its steps times its median turn's time for a step.
+
+    The runs advance together, so that a change in the machine's speed meets them all alike.
+    """
+    runs = {name: run(problem, name, *x, search.SEEDS[0]) for name, x in entries.items()}
+    turns, shuffler = {name: [] for name in entries}, random.Random(0)
+    for _ in range(TURNS):
+        for name in shuffler.sample(list(entries), len(entries)):
+            turns[name].append(mean(islice(runs[name], entries[name][1] // TURNS)))
+    return {name: steps * median(turns[name]) for name, (_, steps) in entries.items()}
+
+
 def race(problem):
-    """Print the problem's table, and return each contender's median times."""
+    """Print the problem's table, and return each contender's times."""
     entries = {contender: entry(problem, contender) for contender in CONTENDERS}
     finishers = {contender: x for contender, x in entries.items() if x[1]}
+    loops = search.remembered(loops_in_turns, problem, finishers)
     rounds = [search.remembered(timed_round, problem, finishers, seed) for seed in search.SEEDS]
     times = {
-        contender: {key: median(x[contender][key] for x in rounds) for key in ("loop", "script")}
-        for contender in finishers
+        name: {"loop": loops[name], "script": median(x[name]["script"] for x in rounds)}
+        for name in finishers
     }
     rows = []
     for contender, (settings, steps) in entries.items():

@@ -73,8 +73,8 @@ CONTENDERS = {
 }
 
 
-def train(problem, contender, settings, steps, seed):
-    """The final validation loss, and the seconds of the training loop."""
+def run(problem, contender, settings, steps, seed):
+    """Yields the seconds of each iteration, and then the final validation loss."""
     model, data, loss, batch_size, *_ = PROBLEMS[problem]
     torch.manual_seed(seed)
     model, data = model().train(), data()
@@ -87,20 +87,25 @@ def train(problem, contender, settings, steps, seed):
     schedulers = [LambdaLR(optimizer, factor) for optimizer in optimizers if is_scheduled]
     count = len(data["training"][0])
     epochs = [torch.randperm(count) for _ in range(math.ceil(steps * batch_size / count))]
-    start = perf_counter()
     for rows in torch.cat(epochs).split(batch_size)[:steps]:
+        start = perf_counter()
         model.zero_grad()
         loss(model, [x[rows] for x in data["training"]]).backward()
         for each in *optimizers, *schedulers:
             each.step()
-    seconds = perf_counter() - start
+        yield perf_counter() - start
 
     if not is_scheduled:
         optimizers[0].eval()
     with torch.no_grad():
         batches = zip(*(x.chunk(8) for x in data["validation"]), strict=True)
         final = sum(loss(model.eval(), batch).item() for batch in batches) / 8
-    return {"loss": final if math.isfinite(final) else math.inf, "loop": seconds}
+    yield final if math.isfinite(final) else math.inf
+
+
+def train(problem, contender, settings, steps, seed):
+    *seconds, loss = run(problem, contender, settings, steps, seed)
+    return {"loss": loss, "loop": sum(seconds)}
 
 
 if __name__ == "__main__":
