@@ -96,14 +96,20 @@ class Monitor:
         self._observer = StepObserver(
             self._optimizer, engine, statistics, state, buffers, Recorder(path), describe
         )
-        engine.observe(observer := self._observer)
+        engine.set_observer(observer := self._observer)
         _monitored[id(self._optimizer)] = self._optimizer
         observer.hooks.callback(_monitored.pop, id(self._optimizer), None)
         observer.hooks.callback(watch_zero_grad(outer, observer))
         if follower:
             observer.hooks.enter_context(follower.attach(self._optimizer, observer))
 
+    def __deepcopy__(self, _: object) -> Self:
+        """A copy of a model that holds its monitor refers to the same one."""
+        return self
+
     def __enter__(self) -> Self:
+        if self._observer.is_closed:
+            raise ValueError("The monitor is closed. Create a new one.")
         return self
 
     def __exit__(
@@ -125,7 +131,6 @@ class Monitor:
     def steps(self) -> int:
         """How many steps it has seen, those before a checkpoint included."""
         with self._engine.lock:
-            self._follow_rollback()
             return self._observer.queue.step_count
 
     @property
@@ -133,6 +138,11 @@ class Monitor:
         """The step and the tensor of the first gradient with a NaN or an infinity."""
         with self._up_to_date() as state:
             return state.non_finite
+
+    @property
+    def has_broken(self) -> bool:
+        """Whether it has warned that the run has broken. The run may have recovered since."""
+        return self._observer.queue.alarm.has_fired
 
     @property
     def last_window(self) -> dict[str, Any] | None:
@@ -146,7 +156,6 @@ class Monitor:
         with self._engine.lock:
             if self._observer.is_closed:
                 raise ValueError("The monitor is closed. Log before closing it.")
-            self._follow_rollback()
             self._observer.log(numbers)
 
     def figures(self) -> dict[str, float]:
@@ -169,7 +178,6 @@ class Monitor:
         """
         observer = self._observer
         with observer.exclusive():
-            self._follow_rollback()
             if not observer.is_closed:
                 (observer.queue.write if self._buffers.sharding else observer.end_window)()
             return observer.recorder.load()
@@ -211,15 +219,9 @@ class Monitor:
         """Every bound on both measures: its value for this run, or why it has none."""
         return list(self._assess(reference).bounds())
 
-    def _follow_rollback(self) -> None:
-        """Loading an optimizer drops its plan. Shards go back together, at their next step."""
-        if self._engine.plan is None and not (self._observer.is_closed or self._buffers.sharding):
-            self._observer.follow_rollback()
-
     @contextmanager
     def _up_to_date(self) -> Iterator[MonitorState]:
         with self._observer.exclusive():
-            self._follow_rollback()
             self._observer.flush()
             yield self._observer.queue.state
         self._observer.queue.alarm.warn()
@@ -261,7 +263,7 @@ class Monitor:
             vectors = buffers.unflatten(state_dict["vectors"], about.stepped)
         with observer.exclusive():
             if not observer.is_closed:  # the plan has the addresses of the buffers to be replaced
-                self._engine.observe(observer)
+                self._engine.set_observer(observer)
             observer.flush()
             own = list(parameters_of(self._optimizer.param_groups))
             buffers.follow(buffers.whole_model(own))

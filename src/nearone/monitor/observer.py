@@ -18,7 +18,7 @@ from nearone.engine.observer import Norm, Results
 from nearone.engine.parameters import ParameterInfo
 from nearone.engine.signals import DeferredSignals
 from nearone.kernels.gpu.transfers import is_capturing
-from nearone.kernels.program import RATE
+from nearone.kernels.program import LR_COLUMN
 from nearone.kernels.reductions import MAX, SUM
 from nearone.monitor.alarm import CHECK_STEPS
 from nearone.monitor.buffers import ParameterBuffers
@@ -37,7 +37,7 @@ _GRADIENT_SQUARE = len(Reported._fields)  # the first total in a row of results
 
 
 class StepObserver:
-    """The engine's `Observer`. Each method needs the engine's lock, which `exclusive` takes."""
+    """The engine's `Observer`. The engine's lock guards all of its state."""
 
     def __init__(
         self,
@@ -52,14 +52,15 @@ class StepObserver:
         self._optimizer, self._engine, self._describe = weakref.ref(optimizer), engine, describe
         self.statistics, self._buffers, self.recorder = statistics, buffers, recorder
         self.queue = StepQueue(statistics, state, buffers, recorder)
-        self.queue.logs.parameter = _being_trained(buffers.infos)
+        self.queue.logs.follow([info.parameter for info in buffers.infos])
+        self.queue.logs.resume(state.steps)
         self._savepoints = Savepoints(buffers)
         self.hooks = ExitStack()
         """What `close` removes from the optimizer."""
         self._thread: RecordThread | None = None
         self._arrangement: object = None
         self._clock_start: float | None = None
-        self._uses_gpu = self.is_closed = False
+        self._uses_gpu = self._was_loaded = self.is_closed = False
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -75,7 +76,10 @@ class StepObserver:
         places = {id(info.parameter): info.position for info in infos}
         if len(places) < len(infos):
             raise ValueError("A parameter is listed twice; list it once to monitor the run.")
-        self.follow_rollback()
+        # Without a step count, weights that have merely not moved would pass for restored ones.
+        if self._was_loaded or all(options.stores_step for options in groups.options):
+            self._follow_rollback()
+        self._was_loaded = False
         arrangement = groups.options, list(places), [info.group for info in infos]
         # One process may replan alone, and must not then start a collective.
         if arrangement != self._arrangement:
@@ -87,7 +91,8 @@ class StepObserver:
         self._arrangement, self._groups = arrangement, groups
         self._places = np.array([places[id(info.parameter)] for info in own], np.intp)
         self._used_groups = sorted({info.group for info in infos})
-        queue.logs.parameter, queue.group_count = _being_trained(infos), len(groups.options)
+        queue.logs.follow([info.parameter for info in infos])
+        queue.group_count = len(groups.options)
         self._flush_steps = int(np.clip(_FLUSH_ROWS // max(len(infos), 1), *_FLUSH_STEPS))
         if buffers.sharding:  # a flush is then a collective
             self._flush_steps = queue.state.window_length
@@ -126,13 +131,14 @@ class StepObserver:
 
     def _copied(self, results: Results) -> Results:
         copies = []
-        for positions, rows in results:
+        for own, rows in results:
+            positions = self._places[own] if self._engine.zero_finder.zero else own
             if isinstance(rows, np.ndarray):
-                copies.append((self._places[positions], rows.copy()))
+                copies.append((positions, rows.copy()))
             elif is_capturing(rows):
                 raise RuntimeError("A monitor cannot see a CUDA graph's replays. Close it first.")
             else:
-                copies.append((self._places[positions], rows.clone()))
+                copies.append((positions, rows.clone()))
                 self._uses_gpu = True
         return copies
 
@@ -140,14 +146,14 @@ class StepObserver:
         """The gradient's, or NaN if that would take a wait or a collective."""
         if self._uses_gpu or self._buffers.sharding:
             return math.nan
-        squares = (rows[:, _GRADIENT_SQUARE].sum() for _, rows in results)
+        squares = (np.add.reduce(rows[:, _GRADIENT_SQUARE]) for _, rows in results)
         return math.sqrt(sum(squares)) if unclipped is None else float(unclipped)
 
     def _follow_whole_run(self, step: int) -> None:
         state, buffers, groups = self.queue.state, self._buffers, self._groups
         for position in tuple(buffers.unmoved):
             parameter, _, group, _ = buffers.infos[position]
-            has_rate = RATE in groups.tensors[group] or groups.table[group, RATE] > 0
+            has_rate = LR_COLUMN in groups.tensors[group] or groups.table[group, LR_COLUMN] > 0
             if parameter.grad is not None and has_rate:
                 buffers.keep_first_w(position)
         if state.conditions.theorems:
@@ -163,14 +169,22 @@ class StepObserver:
             if gradient is not None:
                 dense = gradient.detach().to_dense()
                 figures[:, position] = not dense.isfinite().all(), 1, dense.norm().item() ** 2
-        is_hit, has_gradient, squares = self._buffers.sharding.combine(figures, [MAX, MAX, SUM])
+        is_non_finite, has_gradient, squares = self._buffers.sharding.combine(
+            figures, [MAX, MAX, SUM]
+        )
         self.flush()
-        self.queue.note_skip(self.queue.step_count + 1, is_hit > 0, has_gradient > 0, squares)
+        self.queue.note_skip(
+            self.queue.step_count + 1, is_non_finite > 0, has_gradient > 0, squares
+        )
         self.queue.logs.skipped()
 
     def optimizer_saved(self) -> None:
         with self.exclusive():
             self._savepoints.save(self._optimizer_state, self.queue.state, self.queue.steps)
+
+    def optimizer_loaded(self) -> None:
+        self._was_loaded = True
+        self._engine.drop_plan()
 
     # What the monitor and its hooks call
 
@@ -178,7 +192,8 @@ class StepObserver:
         if self.recorder.is_live and not self.recorder.writer and self.queue.step_count:
             with self.exclusive():  # between a checkpoint and the next step
                 self._open_record()
-        self._uses_gpu = self._uses_gpu or any(map(torch.is_tensor, values.values()))
+        for value in values.values():
+            self._uses_gpu |= type(value) is not float
         self.queue.alarm.note(values)
         self.queue.logs.add(values)
 
@@ -188,8 +203,12 @@ class StepObserver:
             self.queue.dropped.append((self.queue.step_count + 1, math.inf))
             self.queue.logs.skipped()
 
-    def dropping_gradients(self) -> None:
-        """GradScaler skips a step without a word. It shows as a gradient that no step takes."""
+    def after_zero_grad(self) -> None:
+        with self._engine.lock:
+            self.queue.logs.zeroed()
+
+    def before_zero_grad(self) -> None:
+        """Note a gradient that no step took. That is the only sign of a skip by GradScaler."""
         with self._engine.lock:
             if self.queue.logs.has_waiting_gradient():
                 gradients = (local(info.parameter.grad) for info in self._buffers.infos)
@@ -198,12 +217,13 @@ class StepObserver:
                 self._uses_gpu |= not largest.is_cpu
                 entry = largest.item() if largest.is_cpu else largest
                 self.queue.dropped.append((self.queue.step_count + 1, entry))
+            self.queue.logs.settle()
 
     @property
     def _optimizer_state(self) -> Mapping[Any, Any]:
         return getattr(self._optimizer(), "state", {})
 
-    def follow_rollback(self) -> None:
+    def _follow_rollback(self) -> None:
         """If the optimizer and the weights are back at a save, supersede the steps since."""
         queue = self.queue
         step = self._savepoints.restored_step(self._optimizer_state, queue.step_count)
@@ -261,7 +281,7 @@ class StepObserver:
                 if self.is_closed:
                     return
                 self.is_closed = True
-                self._engine.observe(None)
+                self._engine.set_observer(None)
                 self.hooks.close()
                 self._savepoints.clear()
                 self.queue.logs.settle()
@@ -270,9 +290,3 @@ class StepObserver:
                 finally:
                     self.recorder.close()
         self.queue.alarm.warn()
-
-
-def _being_trained(infos: Sequence[ParameterInfo]) -> Tensor | None:
-    parameters = [info.parameter for info in infos]
-    with_gradient = (x for x in parameters if x.grad is not None)
-    return next(with_gradient, next((x for x in parameters if x.requires_grad), None))

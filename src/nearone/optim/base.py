@@ -25,7 +25,8 @@ Number = float | Tensor
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _Torch = torch.optim.Optimizer
-"""Its methods are called by name, to pass over those of a twin such as `torch.optim.Adam`."""
+"""Called as `_Torch.method(self)`, to skip the overrides of `torch.optim.Adam` and the like, from
+which subclasses inherit too."""
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -37,8 +38,8 @@ class Optimizer(torch.optim.Optimizer):
     _is_averaged = False
     """Whether it is inside `averaged()`."""
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
         if "__init__" in vars(cls):
             cls.keywords = spell_out_keywords(cls.__init__) or cls.keywords
 
@@ -57,6 +58,7 @@ class Optimizer(torch.optim.Optimizer):
     def _start_engine(self) -> None:
         self.engine = Engine(self, takes_sparse=self._takes_sparse)
         self._warned: set[str] = set()
+        self._own_defaults = dict(self.defaults)  # what a subclass adds later is not ours to check
 
     def _rule(self, group: Group) -> Rule:
         """The rule for a copy of a group, whose values have been checked."""
@@ -64,7 +66,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _values(self, group: Group) -> Group:
         """A checked copy of a group's settings, to which a subclass can add what it implies."""
-        return checks.checked(group, self.defaults)
+        return checks.checked(group, self._own_defaults)
 
     def _configure(self, group: Group) -> GroupConfig:
         values = self._values(group)
@@ -103,7 +105,7 @@ class Optimizer(torch.optim.Optimizer):
             group["state_dtype"] = checks.dtype_name(group["state_dtype"])
         for name in group.keys() & {*self.defaults, *KEYWORD_DEFAULTS}:
             group[name] = checkpoints.plain_data(group[name])
-        if isinstance(group.get("betas"), list):
+        if isinstance(group.get("betas"), list | tuple):
             group["betas"] = tuple(group["betas"])
 
     def add_param_group(self, param_group: Group) -> None:
@@ -114,7 +116,7 @@ class Optimizer(torch.optim.Optimizer):
                 groups = [self.defaults | param_group, *self.param_groups[:1]]
                 common_max_grad_norm(list(map(self._configure, groups)))
             without_dynamo(_Torch.add_param_group)(self, param_group)
-            self.engine.given.add(param_group)
+            self.engine.given_parameters.add(param_group)
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -124,7 +126,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @untraced
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """As in torch, less its marker for an idle profiler, which costs a small model's step."""
+        """As in torch, but with no `record_function` unless a profiler runs, as that is slow."""
         with self.engine.lock:  # torch can crash if one thread reads a `.grad` that another drops
             if not set_to_none or is_profiling():
                 without_dynamo(_Torch.zero_grad)(self, set_to_none)
@@ -145,11 +147,11 @@ class Optimizer(torch.optim.Optimizer):
             self._check_can_step()
             with torch.enable_grad():
                 loss = closure()
-        self._step()
+        self._step_engine()
         return loss
 
     @untraced  # already one fused kernel, and its addresses cannot be traced
-    def _step(self) -> None:
+    def _step_engine(self) -> None:
         with self.engine.lock:
             self._check_can_step()
             self.engine.step(self.param_groups, self.state, self._configure)
@@ -224,7 +226,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @staticmethod
     def profile_hook_step(func: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-        """torch's wrapper, passed by when idle: it costs as much as a small model's whole step."""
+        """Skip torch's wrapper if there is no hook or profiler: it costs a small model's step."""
         hooked = _Torch.profile_hook_step(func)
 
         @wraps(func)
@@ -241,11 +243,13 @@ class Optimizer(torch.optim.Optimizer):
         defaults = dict(state.get("defaults") or self.defaults)
         _Torch.__setstate__(self, state)
         self.defaults = defaults  # torch adds `differentiable`, which not every signature has
-        if "engine" not in vars(self):
+        if vars(self).get("engine") is None:
             self._start_engine()
             for group in self.param_groups:
-                self.engine.given.add(group)
-        self.engine.plan = None
+                self.engine.given_parameters.add(group)
+        self.engine.drop_plan()
+        if self.engine.observer:
+            self.engine.observer.optimizer_loaded()
 
     def state_dict(self) -> dict[str, Any]:
         """As in torch. Its groups hold only plain data, and its step counts are on the CPU."""
