@@ -31,20 +31,18 @@ SCRIPTS = {
 }
 
 
-def run(script, *, has_bytecode):
-    """Seconds and peak megabytes. nearone caches nothing, so a first run lacks only bytecode."""
-    with tempfile.TemporaryDirectory() as empty:
-        environment = os.environ | ({} if has_bytecode else {"PYTHONPYCACHEPREFIX": empty})
-        start = perf_counter()
-        process = subprocess.Popen([sys.executable, "-c", script], env=environment)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds, process.returncode = perf_counter() - start, status
+def run(script, bytecode):
+    """Seconds and peak megabytes, with Python's bytecode kept in the given folder."""
+    environment = os.environ | {"PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": ""}
+    start = perf_counter()
+    process = subprocess.Popen([sys.executable, "-c", script], env=environment)
+    _, status, usage = os.wait4(process.pid, 0)
+    seconds, process.returncode = perf_counter() - start, status
     assert status == 0
     return seconds, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def measure(case, rounds, **options):
-    turns = [[run(script, **options) for script in SCRIPTS.values()] for _ in range(rounds)]
+def summary(case, turns):
     (ours, our_memory), (theirs, their_memory) = (
         map(median, zip(*side, strict=True)) for side in zip(*turns, strict=True)
     )
@@ -58,8 +56,13 @@ def measure(case, rounds, **options):
 
 
 def main():
-    usual = measure("A usual run", 7, has_bytecode=True)
-    first = measure("The first, with no bytecode", 3, has_bytecode=False)
+    # nearone caches nothing, so a first run lacks only bytecode, and not even that after pip.
+    with tempfile.TemporaryDirectory() as folder:
+        turns = [
+            [run(script, f"{folder}/{name}{cache}") for name, script in SCRIPTS.items()]
+            for cache in [0, 1, 2] + [0] * 7
+        ]
+    usual, first = summary("A usual run", turns[3:]), summary("With no bytecode", turns[:3])
     table("A 1,000-step script from start to exit", [usual, first])
     target("speed-up of a usual run", usual["Speed-up"], at_least=1.3)
     target("more memory, in MB", usual["More memory, MB"], at_most=50)

@@ -99,17 +99,21 @@ def slice_limit(tensor: Tensor) -> int:
     return _CPU_SLICE if tensor.is_cpu else _DEVICE_SLICE
 
 
-def slices(vectors: Sequence[Tensor], start: int = 0) -> Iterator[tuple[int, Sequence[Tensor]]]:
-    """Matching views of the vectors, within `slice_limit`, each with its first element's index."""
+def slices(
+    vectors: Sequence[Tensor], limit: int | None = None, start: int = 0
+) -> Iterator[tuple[int, Sequence[Tensor]]]:
+    """Matching views of the vectors, each with its first element's index. Each has at most `limit`
+    elements, by default `slice_limit`."""
     whole = vectors[0]
-    if whole.numel() <= slice_limit(whole) or not all(map(is_plain, vectors)):
+    limit = limit or slice_limit(whole)
+    if whole.numel() <= limit or not all(map(is_plain, vectors)):
         yield start, vectors
         return
     row_size = whole.numel() // len(whole)
-    rows = max(slice_limit(whole) // row_size, 1)
+    rows = max(limit // row_size, 1)
     for first in range(0, len(whole), rows):
         cut = first if rows == 1 else slice(first, first + rows)
-        yield from slices([vector[cut] for vector in vectors], start + first * row_size)
+        yield from slices([vector[cut] for vector in vectors], limit, start + first * row_size)
 
 
 def dense_strides(tensor: Tensor) -> tuple[int, ...]:

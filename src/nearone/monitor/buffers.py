@@ -118,7 +118,9 @@ class ParameterBuffers:
         weights = self.infos[position].parameter.detach().to(buffers["anchor"].device)
         given = weights if reference is None else reference.to(weights.device)
         named = {**buffers, "weights": weights, "reference": given}
-        for _, part in layout.slices([layout.real_view(local(x)) for x in named.values()]):
+        vectors = [layout.real_view(local(x)) for x in named.values()]
+        # The monitor's terms hold many more temporaries at once than a step does.
+        for _, part in layout.slices(vectors, layout.slice_limit(weights) // 8):
             if part[0].numel():
                 yield SimpleNamespace(**dict(zip(named, part, strict=True)))
 
