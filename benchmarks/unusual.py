@@ -162,7 +162,7 @@ def timed(call):
 
 
 def around_the_step(name, shapes):
-    """Kernels are compiled by now. That one-off cost is in `overheads`."""
+    """Kernels are compiled by now. That one-off cost is in `startup`."""
     row = {"Shapes": name}
     samples = {who: [] for who in (nearone.AdamW, fused_adamw)}
     for _ in range(3):
