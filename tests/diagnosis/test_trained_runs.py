@@ -26,6 +26,7 @@ def train(tmp_path, set_threads):
         groups=None,
         seed=0,
         shuffle=0,
+        name="loss",
         **options,
     ):
         """`at` maps a step to what happens to the third layer's input there."""
@@ -46,7 +47,7 @@ def train(tmp_path, set_threads):
                 optimizer.zero_grad()
                 loss.backward()
                 optimizer.step()
-                log.log(loss=loss)
+                log.log(**{name: loss})
                 if step % 25 == 0:
                     log.log(val_loss=(model(x[-500:]) - y[-500:]).square().mean())
         return nearone.diagnose(tmp_path)
@@ -127,6 +128,12 @@ def test_a_rate_100_times_too_low(train, steps):
     assert kinds(diagnosis) == ["rate too low"]
     assert diagnosis.next_step.startswith("Keep going")
     assert (diagnosis.action.kind, diagnosis.action.factor) == ("raise rate", 10)
+
+
+def test_without_a_training_loss_raising_the_rate_is_conditional(train):
+    diagnosis = train(lr=RATE / 100, name="something_else")
+    assert kinds(diagnosis) == ["rate too low"]
+    assert diagnosis.next_step.startswith("If the loss is falling")
 
 
 def test_one_layer_at_100_times_the_rate(train):

@@ -104,6 +104,9 @@ def too_low(history: History, balance: Balance) -> Finding | None:
         f"In {balance.span} {gain}, and noise cost next to nothing: larger steps would gain more."
     )
     advice = f"Keep going, at about {factor} times the peak rate."
+    if not history.loss:  # a network that a high rate has wrecked can drift steadily too
+        text = f"In {balance.span} {gain}: if the loss is falling, larger steps would gain more."
+        advice = f"If the loss is falling, keep going at about {factor} times the peak rate."
     remedy = Action("raise rate", advice, factor)
     return Finding("rate too low", None, (), text, "warning", balance.figures(), remedy)
 
