@@ -190,7 +190,8 @@ class Validator:
 
     def commit(self, addresses: Ints) -> None:
         """Put the expectations so far into effect."""
-        job, self._addresses = self._job, addresses
+        job = self._job
+        self._addresses = addresses  # kept alive, since native code holds only its address
         for name, added in self._added.items():
             self._tables[name] = np.concatenate([self._tables[name], np.array(added, np.int64)])
             job[name] = self._tables[name].ctypes.data

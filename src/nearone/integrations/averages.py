@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from nearone.monitor.attaching import class_name
 from nearone.optim.base import Optimizer
 
 
@@ -15,7 +16,7 @@ def averaging_optimizers(optimizers: Iterable[Any]) -> list[Optimizer]:
         inner.append(optimizer)
     found = [x for x in inner if isinstance(x, Optimizer) and x.has_average]
     if not found:
-        names = ", ".join(f"{type(x).__module__}.{type(x).__name__}" for x in inner)
+        names = ", ".join(map(class_name, inner))
         raise ValueError(
             f"AverageCallback found no averaged weights in {names or 'any optimizer'}. Train with "
             "a nearone optimizer that has ema_decay or ema_power, or with ScheduleFreeAdamW."

@@ -2,7 +2,6 @@
 
 import math
 
-PHASES = ("descending", "flat", "noise", "non-finite")
 STANDARD_ERRORS = 1.96
 """How far from 0 a window's mean must be to count."""
 
